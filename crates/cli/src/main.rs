@@ -1,0 +1,2 @@
+//! The `allhands` command.
+fn main() {}

@@ -1,0 +1,1 @@
+//! Internal to allhands: rendezvous, membership and flight records.

@@ -1,0 +1,31 @@
+//! The vocabulary of allhands: data types, operations, errors and settings.
+//!
+//! This crate is internal. Its interface changes without notice; use the `allhands` crate.
+#![deny(unsafe_code)]
+
+mod cause;
+mod collective;
+mod data_type;
+mod error;
+mod float8;
+mod reduce_op;
+mod request;
+pub mod settings;
+mod signature;
+
+pub use cause::Cause;
+pub use collective::{Collective, Combine, Party, Pattern};
+pub use data_type::{DataType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use float8::{F8E4M3, F8E5M2};
+pub use reduce_op::{Fold, ReduceOp, Scalar, ScalarValue};
+pub use request::{Kind, Request};
+pub use signature::Signature;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex`, also after a panic: abort and clean-up must work whatever happened before.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

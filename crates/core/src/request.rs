@@ -1,0 +1,113 @@
+//! One call, as executors see it.
+
+use crate::data_type::encode;
+use crate::{Collective, DataType, Error, Fold, Pattern, ReduceOp, Result, ScalarValue, Signature};
+
+/// What a call does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Takes part in a collective.
+    Collective(Collective),
+    /// Sends to one peer.
+    Send,
+    /// Receives from one peer.
+    Receive,
+}
+
+/// One rank's call. Buffers are plain addresses, in the memory of the communicator's device.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// What to do.
+    pub kind: Kind,
+    /// The buffer to read.
+    pub input: usize,
+    /// The buffer to write.
+    pub output: usize,
+    /// Elements in one block.
+    pub count: usize,
+    /// The type of the elements.
+    pub data_type: DataType,
+    /// The reduction; `Sum` where the kind has none.
+    pub op: ReduceOp,
+    /// The root, or the peer of a send or receive; 0 where the kind has neither.
+    pub root: usize,
+    /// The CUDA stream.
+    pub stream: usize,
+}
+
+impl Request {
+    /// Bytes in one block.
+    #[inline]
+    pub fn block_bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
+
+    /// The bytes that `rank` reads from its input and writes to its output.
+    #[inline]
+    pub fn extents(&self, rank: usize, ranks: usize) -> (usize, usize) {
+        let (input, output) = match self.kind {
+            Kind::Send => (1, 0),
+            Kind::Receive => (0, 1),
+            Kind::Collective(collective) => {
+                let pattern = Pattern::of(collective);
+                let sends = usize::from(pattern.senders.includes(rank, self.root));
+                let receives = usize::from(pattern.receivers.includes(rank, self.root));
+                (sends * pattern.input_blocks(ranks), receives * pattern.output_blocks(ranks))
+            }
+        };
+        (input * self.block_bytes(), output * self.block_bytes())
+    }
+
+    /// Whether peers may reach into the buffers. An all-to-all in place would race.
+    #[inline]
+    pub fn allows_direct_access(&self) -> bool {
+        self.kind != Kind::Collective(Collective::AllToAll) || self.input != self.output
+    }
+
+    /// The arithmetic of the reduction, and this rank's factor if that is [`Fold::ScaledSum`].
+    #[inline]
+    pub fn fold(&self, ranks: usize) -> (Fold, ScalarValue) {
+        let plain = |fold| (fold, ScalarValue::Bits(0));
+        match self.op {
+            ReduceOp::Sum => plain(Fold::Sum),
+            ReduceOp::Product => plain(Fold::Product),
+            ReduceOp::Max => plain(Fold::Max),
+            ReduceOp::Min => plain(Fold::Min),
+            ReduceOp::Average if self.data_type.is_float() => {
+                (Fold::ScaledSum, ScalarValue::Bits(encode(self.data_type, 1.0 / ranks as f64)))
+            }
+            ReduceOp::Average => plain(Fold::DividedSum),
+            ReduceOp::PreMulSum(scalar) => (Fold::ScaledSum, scalar.value),
+        }
+    }
+
+    /// Checks what can be checked of the arguments without touching the buffers.
+    #[inline]
+    pub fn validate(&self, rank: usize, ranks: usize) -> Result<()> {
+        let role = if matches!(self.kind, Kind::Collective(_)) { "root" } else { "peer" };
+        if self.root >= ranks {
+            let (root, last) = (self.root as isize, ranks - 1);
+            return Err(Error::invalid_argument(format!("{role} {root} is not in 0 to {last}")));
+        }
+        if self.count > Signature::MAX_COUNT {
+            return Err(Error::invalid_argument(format!("count {} is too large", self.count)));
+        }
+        if let ReduceOp::PreMulSum(scalar) = self.op
+            && scalar.data_type != self.data_type
+        {
+            return Err(Error::invalid_argument(format!(
+                "the PreMulSum scalar is {}, but the data is {}",
+                scalar.data_type, self.data_type
+            )));
+        }
+        let (input, output) = self.extents(rank, ranks);
+        for (name, address, bytes) in
+            [("send", self.input, input), ("receive", self.output, output)]
+        {
+            if bytes > 0 && address == 0 {
+                return Err(Error::invalid_argument(format!("the {name} buffer is null")));
+            }
+        }
+        Ok(())
+    }
+}

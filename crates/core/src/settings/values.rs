@@ -1,0 +1,175 @@
+//! The simple kinds of value: integers, switches, text and words.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::Value;
+
+impl Value for i64 {
+    fn choices() -> String {
+        "an integer".into()
+    }
+
+    /// C's syntax: `0x` starts a hexadecimal number and `0` an octal one.
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.trim().to_ascii_lowercase();
+        let (sign, digits) = match text.strip_prefix('-') {
+            Some(digits) => (-1, digits),
+            None => (1, text.trim_start_matches('+')),
+        };
+        let (radix, digits) = match digits.strip_prefix("0x") {
+            Some(digits) => (16, digits),
+            None => (if digits.starts_with('0') { 8 } else { 10 }, digits),
+        };
+        Some(sign * i64::try_from(u64::from_str_radix(digits, radix).ok()?).ok()?)
+    }
+}
+
+impl Value for usize {
+    fn choices() -> String {
+        "an integer from 0 up".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        i64::parse(text)?.try_into().ok()
+    }
+}
+
+impl Value for bool {
+    fn choices() -> String {
+        "0 or 1".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        i64::parse(text).filter(|value| matches!(value, 0 | 1)).map(|value| value == 1)
+    }
+}
+
+impl Value for String {
+    fn choices() -> String {
+        "text".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        Some(text.into())
+    }
+}
+
+impl<T: Value> Value for Option<T> {
+    fn choices() -> String {
+        T::choices()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        if text.is_empty() { Some(None) } else { T::parse(text).map(Some) }
+    }
+}
+
+/// An enum whose variants are written as words, in any case.
+pub trait Word: Copy + 'static {
+    /// Every variant with its spelling.
+    const WORDS: &[(Self, &str)];
+
+    /// The variant's bit in a [`WordSet`].
+    fn bit(self) -> u32;
+}
+
+macro_rules! words {
+    ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum $name {
+            $(#[doc = concat!("`", $word, "`")] $variant,)*
+        }
+
+        impl $crate::settings::values::Word for $name {
+            const WORDS: &[(Self, &str)] = &[$((Self::$variant, $word)),*];
+
+            fn bit(self) -> u32 {
+                1 << self as u32
+            }
+        }
+    };
+}
+pub(super) use words;
+
+impl<T: Word> Value for T {
+    fn choices() -> String {
+        let words: Vec<_> = T::WORDS.iter().map(|(_, word)| *word).collect();
+        format!("one of {}", words.join(", "))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let found = T::WORDS.iter().find(|(_, word)| word.eq_ignore_ascii_case(text.trim()));
+        found.map(|(variant, _)| *variant)
+    }
+}
+
+words! {
+    /// How much is logged.
+    Level { None = "NONE", Version = "VERSION", Warn = "WARN", Info = "INFO", Abort = "ABORT", Trace = "TRACE" }
+}
+
+words! {
+    /// The part of the library that a log line is about.
+    Subsystem {
+        Init = "INIT", Bootstrap = "BOOTSTRAP", Env = "ENV", Coll = "COLL", P2p = "P2P",
+        Shm = "SHM", Net = "NET", Graph = "GRAPH", Tuning = "TUNING", Alloc = "ALLOC",
+        AllocHost = "ALLOC_HOST", Call = "CALL", Proxy = "PROXY", Nvls = "NVLS", Reg = "REG",
+        Profile = "PROFILE", Ras = "RAS", Destroy = "DESTROY",
+    }
+}
+
+words! {
+    /// An IP address family.
+    Family { V4 = "AF_INET", V6 = "AF_INET6" }
+}
+
+words! {
+    /// Which memory a communicator is for.
+    DeviceChoice { Auto = "auto", Cpu = "cpu", Cuda = "cuda" }
+}
+
+/// A comma-separated list of words, which a leading `^` inverts.
+#[derive(Clone, Copy)]
+pub struct WordSet<T> {
+    listed: u32,
+    inverted: bool,
+    words: PhantomData<T>,
+}
+
+impl<T: Word> WordSet<T> {
+    pub(super) const ALL: Self = Self { listed: 0, inverted: true, words: PhantomData };
+
+    /// Whether the set holds `word`.
+    pub fn contains(&self, word: T) -> bool {
+        (self.listed & word.bit() != 0) != self.inverted
+    }
+
+    /// Whether the set holds `word` because it was asked for, and not merely left in.
+    pub fn names(&self, word: T) -> bool {
+        !self.inverted && self.contains(word)
+    }
+}
+
+impl<T> fmt::Debug for WordSet<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:x}", if self.inverted { "^" } else { "" }, self.listed)
+    }
+}
+
+impl<T: Word> Value for WordSet<T> {
+    fn choices() -> String {
+        let words = T::choices().replacen("one of", "a comma list of", 1);
+        format!("{words} or ALL; a leading ^ inverts it")
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let list = text.trim().strip_prefix('^');
+        let mut listed = 0;
+        for word in list.unwrap_or(text).split(',').map(str::trim).filter(|word| !word.is_empty()) {
+            listed |= if word.eq_ignore_ascii_case("all") { !0 } else { T::parse(word)?.bit() };
+        }
+        Some(Self { listed, inverted: list.is_some(), words: PhantomData })
+    }
+}

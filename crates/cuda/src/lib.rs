@@ -1,0 +1,1 @@
+//! Internal to allhands: runs plans on NVIDIA GPUs.

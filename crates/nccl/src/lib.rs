@@ -1,0 +1,1 @@
+//! libnccl.so.2: allhands behind NCCL's C interface.

@@ -1,0 +1,227 @@
+//! The CUDA driver's functions, looked up at run time so that one build runs without a driver.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
+use std::ptr;
+use std::sync::OnceLock;
+
+use allhands_core::{Cause, Error, ErrorKind, Result};
+use libloading::Library;
+
+/// Any of the driver's opaque pointers, or an address on a device.
+pub type Handle = usize;
+
+/// A `CUresult`. It is an integer, because newer drivers add codes.
+pub type Status = c_int;
+
+/// A `CUipcMemHandle`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// The driver's constants, under its names less their prefixes.
+#[allow(missing_docs)]
+pub mod constants {
+    use super::{Status, c_int, c_uint};
+
+    pub const ERROR_OUT_OF_MEMORY: Status = 2;
+    pub const ERROR_INSUFFICIENT_DRIVER: Status = 35;
+    pub const ERROR_NO_DEVICE: Status = 100;
+    pub const ERROR_NO_BINARY_FOR_GPU: Status = 209;
+    pub const ERROR_UNSUPPORTED_PTX_VERSION: Status = 222;
+    pub const ERROR_NOT_READY: Status = 600;
+    pub const ERROR_PEER_ACCESS_ALREADY_ENABLED: Status = 704;
+    pub const ERROR_SYSTEM_NOT_READY: Status = 802;
+    pub const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
+    pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+    pub const POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
+    pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+    pub const POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: c_int = 10;
+    pub const STREAM_NON_BLOCKING: c_uint = 1;
+    pub const STREAM_CAPTURE_STATUS_NONE: c_int = 0;
+    pub const STREAM_CAPTURE_STATUS_ACTIVE: c_int = 1;
+    pub const STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
+    pub const STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
+    pub const STREAM_ADD_CAPTURE_DEPENDENCIES: c_uint = 0;
+    pub const EVENT_DISABLE_TIMING: c_uint = 2;
+    pub const EVENT_WAIT_EXTERNAL: c_uint = 1;
+    pub const IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
+    pub const MEMHOSTALLOC_PORTABLE_AND_MAPPED: c_uint = 3;
+    pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
+    pub const GRAPH_USER_OBJECT_MOVE: c_uint = 1;
+}
+use constants::*;
+
+/// The oldest driver that is supported, and the version whose signatures are declared below.
+const API_VERSION: c_int = 12020;
+
+type Lookup =
+    unsafe extern "C" fn(*const c_char, *mut *mut c_void, c_int, u64, *mut c_int) -> Status;
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*);)*) => {
+        /// The driver's entry points.
+        #[allow(missing_docs, non_snake_case)]
+        pub struct Driver {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+        }
+
+        impl Driver {
+            fn resolve(lookup: Lookup) -> Result<Self> {
+                Ok(Self { $($name: {
+                    let address = find(lookup, concat!(stringify!($name), "\0"))?;
+                    // SAFETY: this is the function's signature in `API_VERSION`.
+                    unsafe { std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($argument),*) -> Status>(address) }
+                },)* })
+            }
+        }
+    };
+}
+
+functions! {
+    cuInit(c_uint);
+    cuGetErrorName(Status, *mut *const c_char);
+    cuGetErrorString(Status, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
+    cuDeviceGetUuid(*mut [u8; 16], c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxGetId(Handle, *mut u64);
+    cuCtxPushCurrent(Handle);
+    cuCtxPopCurrent(*mut Handle);
+    cuCtxEnablePeerAccess(Handle, c_uint);
+    cuModuleLoadData(*mut Handle, *const c_void);
+    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
+    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    cuMemGetInfo(*mut usize, *mut usize);
+    cuMemAlloc(*mut Handle, usize);
+    cuMemFree(Handle);
+    cuMemGetAddressRange(*mut Handle, *mut usize, Handle);
+    cuMemHostAlloc(*mut Handle, usize, c_uint);
+    cuMemFreeHost(Handle);
+    cuMemHostRegister(Handle, usize, c_uint);
+    cuMemHostUnregister(Handle);
+    cuMemHostGetDevicePointer(*mut Handle, Handle, c_uint);
+    cuMemcpyAsync(Handle, Handle, usize, Handle);
+    cuMemsetD8Async(Handle, u8, usize, Handle);
+    cuPointerGetAttributes(c_uint, *const c_int, *mut *mut c_void, Handle);
+    cuIpcGetMemHandle(*mut IpcHandle, Handle);
+    cuIpcOpenMemHandle(*mut Handle, IpcHandle, c_uint);
+    cuIpcCloseMemHandle(Handle);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamDestroy(Handle);
+    cuStreamGetId(Handle, *mut u64);
+    cuStreamQuery(Handle);
+    cuStreamSynchronize(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuStreamBeginCapture(Handle, c_int);
+    cuStreamEndCapture(Handle, *mut Handle);
+    cuStreamGetCaptureInfo(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
+    cuStreamUpdateCaptureDependencies(Handle, *const Handle, usize, c_uint);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventDestroy(Handle);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle);
+    cuGraphAddDependencies(Handle, *const Handle, *const Handle, usize);
+    cuGraphRemoveDependencies(Handle, *const Handle, *const Handle, usize);
+    cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    cuGraphLaunch(Handle, Handle);
+    cuGraphExecDestroy(Handle);
+    cuGraphDestroy(Handle);
+    cuUserObjectCreate(*mut Handle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
+    cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
+}
+
+fn too_old(detail: &str) -> Error {
+    Error::new(ErrorKind::Cuda, format!("the CUDA driver {detail}"))
+        .because(Cause::CudaDriverTooOld)
+}
+
+fn find(lookup: Lookup, name: &str) -> Result<*mut c_void> {
+    let mut address = ptr::null_mut();
+    // SAFETY: `name` ends in a NUL, `address` is a valid place, and the last pointer is optional.
+    let status =
+        unsafe { lookup(name.as_ptr().cast(), &mut address, API_VERSION, 0, ptr::null_mut()) };
+    if status != 0 || address.is_null() {
+        return Err(too_old(&format!("lacks {} of CUDA 12.2", name.trim_end_matches('\0'))));
+    }
+    Ok(address)
+}
+
+/// The initialised driver, or `None` on a machine without a GPU. A broken driver is an error.
+pub fn driver() -> Result<Option<&'static Driver>> {
+    static DRIVER: OnceLock<Result<Option<Driver>>> = OnceLock::new();
+    DRIVER.get_or_init(load).as_ref().map(Option::as_ref).map_err(Error::clone)
+}
+
+fn load() -> Result<Option<Driver>> {
+    // SAFETY: loading the driver runs only its own initialisers.
+    let library = match unsafe { Library::new("libcuda.so.1") } {
+        // Never unloaded: the table outlives every caller.
+        Ok(library) => Box::leak(Box::new(library)),
+        Err(error) => {
+            let reason =
+                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            let absent = reason.starts_with("libcuda.so.1: cannot open shared object file");
+            if absent && !Path::new("/dev/nvidiactl").exists() {
+                return Ok(None);
+            }
+            return Err(Error::new(
+                ErrorKind::Cuda,
+                format!("cannot load the CUDA driver: {reason}"),
+            ));
+        }
+    };
+    // SAFETY: this is the function's signature.
+    let lookup = unsafe { library.get::<Lookup>(b"cuGetProcAddress_v2") };
+    let driver = Driver::resolve(*lookup.map_err(|_| too_old("is older than CUDA 12"))?)?;
+    // SAFETY: cuInit has no preconditions.
+    match unsafe { (driver.cuInit)(0) } {
+        ERROR_NO_DEVICE => Ok(None),
+        status => driver.check("cuInit", status).map(|()| Some(driver)),
+    }
+}
+
+impl Driver {
+    /// Turns the `status` that `function` returned into a result.
+    #[inline]
+    pub fn check(&self, function: &str, status: Status) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(self.failure(function, status)) }
+    }
+
+    #[cold]
+    fn failure(&self, function: &str, status: Status) -> Error {
+        let [name, text] = [self.cuGetErrorName, self.cuGetErrorString].map(|describe| {
+            let mut text = ptr::null();
+            // SAFETY: on success the driver stores a pointer to a static string.
+            unsafe {
+                if describe(status, &mut text) == 0 {
+                    CStr::from_ptr(text).to_string_lossy()
+                } else {
+                    "unknown".into()
+                }
+            }
+        });
+        let error = Error::new(
+            ErrorKind::Cuda,
+            format!("{function} failed with {name} ({status}): {text}"),
+        );
+        match status {
+            ERROR_OUT_OF_MEMORY => error.because(Cause::GpuOutOfMemory),
+            ERROR_INSUFFICIENT_DRIVER | ERROR_UNSUPPORTED_PTX_VERSION => {
+                error.because(Cause::CudaDriverTooOld)
+            }
+            ERROR_NO_BINARY_FOR_GPU => error.because(Cause::GpuArchNotBuilt),
+            ERROR_SYSTEM_NOT_READY => error.because(Cause::FabricManagerFault),
+            _ => error,
+        }
+    }
+}

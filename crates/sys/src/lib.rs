@@ -1,0 +1,13 @@
+//! The operating system and the CUDA driver, without policy.
+//!
+//! This crate is internal. Its interface changes without notice; use the `allhands` crate.
+
+mod backoff;
+pub mod cuda;
+pub mod machine;
+mod mailbox;
+mod segment;
+
+pub use backoff::Backoff;
+pub use mailbox::{Address, Letter, Mailbox};
+pub use segment::{Mapping, Segment};

@@ -1,0 +1,172 @@
+//! Shared memory that cannot raise SIGBUS: every page is reserved before it is mapped.
+
+use std::fs::{self, OpenOptions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::ptr::{self, NonNull};
+
+use allhands_core::{Cause, Error, Result};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Flock, FlockOffsetType, FlockType};
+
+/// A zero-filled file in memory.
+#[derive(Debug)]
+pub struct Segment {
+    file: OwnedFd,
+}
+
+impl Segment {
+    /// A sealed memfd: it has no name to leave behind, and nobody can shrink it.
+    pub fn create(bytes: usize) -> Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let failed =
+            |error| Error::system(format_args!("reserve {bytes} bytes of shared memory"), error);
+        // The kernel would rather kill a process than fail the reservation.
+        if bytes > 1 << 26 && crate::machine::available_memory().is_some_and(|free| bytes > free) {
+            return Err(failed(Errno::NOMEM));
+        }
+        let file = rustix::fs::memfd_create("allhands", flags).map_err(failed)?;
+        reserve(&file, bytes).map_err(failed)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+            .map_err(failed)?;
+        Ok(Self { file })
+    }
+
+    /// A new file at `path`, for ranks that cannot pass descriptors. The caller removes it.
+    pub fn create_at(path: &Path, bytes: usize) -> Result<Self> {
+        let file = open(path, true)?;
+        reserve(&file, bytes).map_err(|error| {
+            let _ = fs::remove_file(path);
+            Error::system(format_args!("reserve {bytes} bytes for {}", path.display()), error)
+                .because(Cause::ShmTooSmall)
+        })?;
+        Ok(Self { file })
+    }
+
+    /// The segment that a peer made at `path`.
+    pub fn open_at(path: &Path) -> Result<Self> {
+        open(path, false).map(Self::from)
+    }
+
+    /// Maps the first `bytes`. With `populate`, no later access faults.
+    pub fn map(&self, bytes: usize, populate: bool) -> Result<Mapping> {
+        let failed =
+            |error| Error::system(format_args!("map {bytes} bytes of shared memory"), error);
+        if (rustix::fs::fstat(&self.file).map_err(failed)?.st_size as u64) < bytes as u64 {
+            return Err(failed(Errno::NXIO));
+        }
+        let flags = if populate { MapFlags::SHARED | MapFlags::POPULATE } else { MapFlags::SHARED };
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
+        let start =
+            unsafe { rustix::mm::mmap(ptr::null_mut(), bytes, access, flags, &self.file, 0) };
+        let start = NonNull::new(start.map_err(failed)?.cast()).expect("mmap does not return null");
+        Ok(Mapping { start, bytes })
+    }
+
+    /// Takes a lock on byte `index` that the kernel drops when this process ends. A forked child
+    /// does not inherit it. Closing any descriptor of the segment drops it too.
+    pub fn hold(&self, index: usize) -> Result<()> {
+        // SAFETY: all zeros is a valid `flock`.
+        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+        (lock.l_type, lock.l_start, lock.l_len) = (libc::F_WRLCK as _, index as _, 1);
+        // SAFETY: the descriptor is open, and F_SETLK takes a pointer to a `flock`.
+        match unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETLK, &lock) } {
+            0 => Ok(()),
+            _ => Err(Error::system("lock shared memory", io::Error::last_os_error())),
+        }
+    }
+
+    /// Whether it is certain that no other process [holds](Self::hold) byte `index`.
+    pub fn is_released(&self, index: usize) -> bool {
+        let (typ, offset_type) = (FlockType::WriteLock, FlockOffsetType::Set);
+        let lock = Flock { start: index as u64, length: 1, pid: None, typ, offset_type };
+        matches!(rustix::process::fcntl_getlk(&self.file, &lock), Ok(None))
+    }
+}
+
+impl From<OwnedFd> for Segment {
+    fn from(file: OwnedFd) -> Self {
+        Self { file }
+    }
+}
+
+impl AsFd for Segment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+fn open(path: &Path, create: bool) -> Result<OwnedFd> {
+    let file = OpenOptions::new().read(true).write(true).create_new(create).mode(0o600).open(path);
+    let failed = |error| {
+        Error::system(format_args!("open {}", path.display()), error).because(Cause::ShmNotUsable)
+    };
+    file.map(OwnedFd::from).map_err(failed)
+}
+
+fn reserve(file: &OwnedFd, bytes: usize) -> Result<(), Errno> {
+    // A signal undoes the whole call, so a profiler's timer would starve one large call for ever.
+    const PIECE: usize = 1 << 20;
+    (0..bytes).step_by(PIECE).try_for_each(|start| {
+        let length = PIECE.min(bytes - start) as u64;
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(file, FallocateFlags::empty(), start as u64, length)
+        })
+    })
+}
+
+/// A [`Segment`] in this process's address space.
+#[derive(Debug)]
+pub struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a mapping belongs to no thread, and hands out only raw pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// The first byte, which starts a page.
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The length.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` made, and its users keep the `Mapping` alive.
+        let _ = unsafe { rustix::mm::munmap(self.start().cast(), self.bytes) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_segment_is_reserved_and_cannot_shrink() {
+        let segment = Segment::create(3 << 20).unwrap();
+        assert!(rustix::fs::fstat(&segment).unwrap().st_blocks * 512 >= 3 << 20);
+        assert_eq!(rustix::fs::ftruncate(&segment, 0), Err(Errno::PERM));
+        assert!(segment.map((3 << 20) + 1, false).is_err());
+    }
+
+    #[test]
+    fn a_segment_larger_than_memory_is_an_error() {
+        assert!(Segment::create(1 << 50).unwrap_err().to_string().contains("cannot reserve"));
+    }
+}

@@ -1,0 +1,1 @@
+//! Internal to allhands: shared-memory protocols between ranks.
