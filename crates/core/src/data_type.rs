@@ -94,6 +94,19 @@ impl DataType {
     pub const fn is_narrow_float(self) -> bool {
         self.is_float() && self.size() < 4
     }
+
+    /// The bits of the element at `address`.
+    ///
+    /// # Safety
+    /// `address` must be readable for [`size`](Self::size) bytes.
+    #[doc(hidden)]
+    #[allow(unsafe_code)]
+    pub unsafe fn read(self, address: *const u8) -> u64 {
+        let mut bytes = [0; 8];
+        // SAFETY: the caller's promise.
+        unsafe { address.copy_to_nonoverlapping(bytes.as_mut_ptr(), self.size()) };
+        u64::from_le_bytes(bytes)
+    }
 }
 
 /// The bits of `value` converted to `data_type`.

@@ -19,7 +19,7 @@ pub use data_type::{DataType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use float8::{F8E4M3, F8E5M2};
 pub use reduce_op::{Fold, ReduceOp, Scalar, ScalarValue};
-pub use request::{Kind, Request};
+pub use request::{Kind, Request, self_copies};
 pub use signature::Signature;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

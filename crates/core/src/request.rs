@@ -58,6 +58,12 @@ impl Request {
         (input * self.block_bytes(), output * self.block_bytes())
     }
 
+    /// Whether this sends to or receives from a rank other than `rank` itself.
+    #[inline]
+    pub fn is_transfer_with_peer(&self, rank: usize) -> bool {
+        !matches!(self.kind, Kind::Collective(_)) && self.root != rank
+    }
+
     /// Whether peers may reach into the buffers. An all-to-all in place would race.
     #[inline]
     pub fn allows_direct_access(&self) -> bool {
@@ -109,5 +115,27 @@ impl Request {
             }
         }
         Ok(())
+    }
+}
+
+/// The copies, as source, target and bytes, that `rank`'s sends to itself in one group come to.
+#[inline]
+pub fn self_copies(requests: &[Request], rank: usize) -> Result<Vec<(usize, usize, usize)>> {
+    let own = |kind| requests.iter().filter(move |each| each.kind == kind && each.root == rank);
+    let (mut sends, mut receives, mut copies) = (own(Kind::Send), own(Kind::Receive), Vec::new());
+    loop {
+        match (sends.next(), receives.next()) {
+            (None, None) => return Ok(copies),
+            (Some(send), Some(receive))
+                if Signature::of_transfer(send, rank) == Signature::of_transfer(receive, rank) =>
+            {
+                copies.push((send.input, receive.output, send.block_bytes()));
+            }
+            _ => {
+                return Err(Error::invalid_usage(format!(
+                    "rank {rank}'s sends to itself need receives of the same count and type in the same group"
+                )));
+            }
+        }
     }
 }

@@ -1,0 +1,87 @@
+//! Vector reductions and copies, compiled for several instruction sets and picked at run time.
+
+mod isa;
+mod kernel;
+mod number;
+
+use allhands_core::{DataType, Fold};
+use isa::Level;
+
+/// A run of elements to read.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    pub(crate) address: usize,
+    /// The bits of the element by which a scaled sum multiplies it.
+    pub(crate) factor: u64,
+}
+
+/// A run of elements to write.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    pub(crate) address: usize,
+    /// Whether to write past the caches, because it is too large to stay in them.
+    pub(crate) streams: bool,
+}
+
+impl Target {
+    pub(crate) fn cached(address: usize) -> Self {
+        Self { address, streams: false }
+    }
+}
+
+/// Folds `sources` from left to right into every one of `targets`. A target may be a source, but
+/// may not overlap one in any other way.
+pub(crate) struct Job<'a> {
+    pub(crate) sources: &'a [Source],
+    pub(crate) targets: &'a [Target],
+    pub(crate) bytes: usize,
+    /// The first source is a partial result, which is scaled already.
+    pub(crate) continues: bool,
+    /// What [`Fold::DividedSum`] divides by.
+    pub(crate) divisor: usize,
+}
+
+/// Runs a [`Job`].
+///
+/// # Safety
+/// The job's sources must be readable and its targets writable, and nobody else may write them.
+pub(crate) type Kernel = unsafe fn(&Job<'_>);
+
+/// The name of the instruction set that reductions use on this machine.
+pub fn instruction_set() -> &'static str {
+    Level::best().name()
+}
+
+#[inline]
+pub(crate) fn kernel(data_type: DataType, fold: Fold) -> Kernel {
+    kernel::select(Level::best(), data_type, fold)
+}
+
+/// Copies `bytes` from `source` to `target`, which may be the same.
+///
+/// # Safety
+/// As for a [`Kernel`].
+#[inline]
+pub(crate) unsafe fn copy(source: usize, target: Target, bytes: usize) {
+    if source == target.address || bytes == 0 {
+        return;
+    }
+    // SAFETY: the caller's promise. The sum of one byte is that byte.
+    unsafe {
+        if target.streams {
+            let sources = &[Source { address: source, factor: 0 }];
+            kernel(DataType::U8, Fold::Sum)(&Job {
+                sources,
+                targets: &[target],
+                bytes,
+                continues: false,
+                divisor: 1,
+            });
+        } else {
+            std::ptr::copy(source as *const u8, target.address as *mut u8, bytes);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,140 @@
+//! One collective from start to end: the ranks agree on an executor, which then runs.
+//!
+//! A rank whose peers can reach its buffers first posts an offer. One that cannot knows that the
+//! call will be staged, and posts data at once. Only a mixed round is wasted.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use allhands_core::Result;
+use allhands_plan::{Algorithm, Choice, Plan, Shape, build};
+use allhands_transport::{Lease, Slots};
+
+use crate::Progress;
+use crate::endpoint::{Call, Endpoint, peers};
+use crate::flat::Flat;
+use crate::interpreter::Interpreter;
+use crate::offer::Offer;
+
+/// This rank's plans, each built when first needed.
+#[derive(Default)]
+pub(crate) struct Plans {
+    built: HashMap<(Algorithm, allhands_core::Collective, usize), Arc<Plan>>,
+    /// Whether to interpret even the plans that have a tuned executor, to compare the two.
+    pub(crate) interpret_all: bool,
+}
+
+impl Plans {
+    fn get(&mut self, algorithm: Algorithm, call: &Call<'_>, end: &Endpoint) -> Arc<Plan> {
+        let shape =
+            Shape { collective: call.collective, root: call.request.root, ranks: end.ranks };
+        let entry = self.built.entry((algorithm, shape.collective, shape.root));
+        Arc::clone(entry.or_insert_with(|| Arc::new(build(algorithm, shape, end.rank))))
+    }
+
+    #[inline]
+    fn is_tuned(&self, algorithm: Algorithm) -> bool {
+        algorithm != Algorithm::Ring && !self.interpret_all
+    }
+}
+
+enum Stage {
+    /// A round without data. It is also the direct plan's entry barrier.
+    Greeting,
+    Flat(Flat),
+    Staged(Interpreter),
+    Direct(Interpreter),
+    /// The direct plan's exit barrier.
+    Parting,
+}
+
+pub(crate) struct Collective<'a> {
+    pub(crate) call: Call<'a>,
+    staged: Algorithm,
+    /// Whether peers may be using this rank's buffers.
+    pub(crate) is_open: bool,
+    stage: Stage,
+}
+
+impl<'a> Collective<'a> {
+    /// # Safety
+    /// The call's buffers must stay valid, and untouched by others, until it is done; or if it
+    /// [is open](Self::is_open), until the lease is returned.
+    #[inline]
+    pub(crate) unsafe fn start(
+        call: Call<'a>,
+        choice: Choice,
+        end: &mut Endpoint,
+        plans: &Plans,
+    ) -> Self {
+        let offer = if choice.try_direct { end.access.offer(call.request) } else { None };
+        let stage = if offer.is_none() && plans.is_tuned(choice.staged) {
+            // SAFETY: the caller's promise.
+            Stage::Flat(unsafe { Flat::start(choice.staged, &call, end) })
+        } else {
+            if let Some(offer) = offer {
+                // SAFETY: the slot is this rank's, and is aligned and large enough.
+                unsafe { (end.next_slot().payload(size_of::<Offer>()) as *mut Offer).write(offer) };
+            }
+            end.post(&call, offer.is_some());
+            Stage::Greeting
+        };
+        Self { call, staged: choice.staged, is_open: offer.is_some(), stage }
+    }
+
+    #[inline]
+    pub(crate) fn poll(
+        &mut self,
+        end: &mut Endpoint,
+        lease: &Lease<Slots>,
+        plans: &mut Plans,
+    ) -> Result<Progress> {
+        let call = &self.call;
+        match &mut self.stage {
+            Stage::Flat(flat) => flat.poll(call, end),
+            Stage::Staged(interpreter) => Ok(interpreter.poll(call, end)),
+            Stage::Greeting => match end.hear(call)? {
+                Some(offers) => self.proceed(offers, end, plans).map(|()| Progress::Advanced),
+                None => Ok(Progress::Blocked),
+            },
+            Stage::Direct(interpreter) => {
+                // A revoked lease means that a peer has failed, which the caller will find out.
+                let progress = lease.while_held(|| interpreter.poll(call, end));
+                if progress != Some(Progress::Done) {
+                    return Ok(progress.unwrap_or(Progress::Blocked));
+                }
+                end.access.release();
+                end.post(call, false);
+                self.stage = Stage::Parting;
+                Ok(Progress::Advanced)
+            }
+            Stage::Parting => Ok(end.hear(call)?.map_or(Progress::Blocked, |_| Progress::Done)),
+        }
+    }
+
+    fn proceed(&mut self, offers: usize, end: &mut Endpoint, plans: &mut Plans) -> Result<()> {
+        let call = &self.call;
+        self.is_open &= offers == end.ranks - 1;
+        // SAFETY: `start`'s caller vouched for this rank's buffers, and each peer, by its offer,
+        // for its own. The round has been heard, so the offers can be read.
+        self.stage = unsafe {
+            if self.is_open {
+                for peer in peers(end.rank, end.ranks) {
+                    let offer =
+                        (end.slot_of(peer).payload(size_of::<Offer>()) as *const Offer).read();
+                    end.access.accept(peer, offer, call.request)?;
+                }
+                Stage::Direct(Interpreter::start(
+                    plans.get(Algorithm::Direct, call, end),
+                    call,
+                    end,
+                ))
+            } else if plans.is_tuned(self.staged) {
+                Stage::Flat(Flat::start(self.staged, call, end))
+            } else {
+                Stage::Staged(Interpreter::start(plans.get(self.staged, call, end), call, end))
+            }
+        };
+        Ok(())
+    }
+}

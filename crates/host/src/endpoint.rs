@@ -1,0 +1,133 @@
+//! What a rank keeps between collectives, and the steps that all their executors share.
+
+use allhands_control::mismatch;
+use allhands_core::{Collective, Fold, Pattern, Request, Result, Signature};
+use allhands_plan::{LANES, LINK_DEPTH};
+use allhands_transport::{Board, Header, Slot, Slots};
+
+use crate::arithmetic::{self, Job, Source, Target};
+use crate::layout::Duplex;
+use crate::offer::Access;
+
+/// A collective call, with what is worked out from it once.
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub(crate) request: &'a Request,
+    pub(crate) collective: Collective,
+    pub(crate) pattern: Pattern,
+    /// Its place among the communicator's collectives, from 1.
+    pub(crate) number: u64,
+    pub(crate) signature: Signature,
+    pub(crate) fold: Fold,
+    pub(crate) factor: u64,
+    /// Bytes in a block.
+    pub(crate) bytes: usize,
+    pub(crate) streams: bool,
+}
+
+impl Call<'_> {
+    #[inline]
+    pub(crate) fn input(&self, block: usize, offset: usize) -> usize {
+        self.request.input + block * self.bytes + offset
+    }
+
+    #[inline]
+    pub(crate) fn output(&self, block: usize, offset: usize) -> Target {
+        Target { address: self.request.output + block * self.bytes + offset, streams: self.streams }
+    }
+}
+
+/// The operands of the reduction being put together, kept so that no call allocates.
+#[derive(Default)]
+pub(crate) struct Operands {
+    pub(crate) sources: Vec<Source>,
+    pub(crate) targets: Vec<Target>,
+}
+
+impl Operands {
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.sources.clear();
+        self.targets.clear();
+    }
+
+    /// # Safety
+    /// As for an [`arithmetic::Kernel`].
+    #[inline]
+    pub(crate) unsafe fn reduce(
+        &self,
+        call: &Call<'_>,
+        bytes: usize,
+        continues: bool,
+        divisor: usize,
+    ) {
+        let job = Job { sources: &self.sources, targets: &self.targets, bytes, continues, divisor };
+        // SAFETY: the caller's promise.
+        unsafe { arithmetic::kernel(call.request.data_type, call.fold)(&job) }
+    }
+}
+
+pub(crate) struct Endpoint {
+    pub(crate) rank: usize,
+    pub(crate) ranks: usize,
+    pub(crate) board: Board<Slots>,
+    pub(crate) links: [Vec<Duplex<LINK_DEPTH>>; LANES],
+    pub(crate) access: Access,
+    pub(crate) operands: Operands,
+    /// Every rank's factor in the collective under way, once a round has been [heard](Self::hear).
+    pub(crate) factors: Vec<u64>,
+}
+
+impl Endpoint {
+    /// The slot to fill before [`post`](Self::post).
+    #[inline]
+    pub(crate) fn next_slot(&self) -> Slot {
+        self.board.slots().slot(self.board.next_slot())
+    }
+
+    /// `peer`'s slot, once the round has been [heard](Self::hear).
+    #[inline]
+    pub(crate) fn slot_of(&self, peer: usize) -> Slot {
+        self.board.slots().slot(self.board.slot_of(peer))
+    }
+
+    #[inline]
+    pub(crate) fn post(&mut self, call: &Call<'_>, is_offer: bool) {
+        let header =
+            Header { signature: call.signature.0, factor: call.factor, is_offer: is_offer.into() };
+        // SAFETY: the board gives this rank its next slot.
+        unsafe { self.next_slot().set_header(header) };
+        self.board.post();
+    }
+
+    /// Once all peers have posted, checks that they are in the same call, and returns how many
+    /// of them made an offer.
+    #[inline]
+    pub(crate) fn hear(&mut self, call: &Call<'_>) -> Result<Option<usize>> {
+        if self.board.missing().is_some() {
+            return Ok(None);
+        }
+        let mut offers = 0;
+        self.factors[self.rank] = call.factor;
+        for peer in peers(self.rank, self.ranks) {
+            // SAFETY: the peer has posted, and will not write that slot before this rank does.
+            let header = unsafe { self.slot_of(peer).header() };
+            if header.signature != call.signature.0 {
+                return Err(mismatch(
+                    call.number,
+                    (self.rank, call.signature),
+                    (peer, Signature(header.signature)),
+                ));
+            }
+            self.factors[peer] = header.factor;
+            offers += usize::from(header.is_offer != 0);
+        }
+        Ok(Some(offers))
+    }
+}
+
+/// The other ranks, starting after `rank` so that they do not all pick the same one first.
+#[inline]
+pub(crate) fn peers(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
+    (rank + 1..ranks).chain(0..rank)
+}

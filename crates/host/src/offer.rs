@@ -1,0 +1,109 @@
+//! How ranks open their buffers to each other for the direct algorithm.
+
+use std::sync::Arc;
+
+use allhands_control::Membership;
+use allhands_core::{Error, Request, Result, Signature};
+use allhands_sys::Mapping;
+
+use crate::allocation::{self, Imports};
+
+/// A buffer: for ranks of its process an address, and for others a place in an allocation.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Window {
+    address: usize,
+    key: u64,
+    offset: usize,
+}
+
+/// A rank's input and output.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Offer([Window; 2]);
+
+/// The addresses at which this rank reaches a rank's buffers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Buffers {
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+}
+
+pub(crate) struct Access {
+    membership: Arc<Membership>,
+    imports: Arc<Imports>,
+    allowed: bool,
+    all_siblings: bool,
+    /// By rank, for the collective under way.
+    pub(crate) buffers: Vec<Buffers>,
+    /// Keeps those buffers mapped even if their owners fail and free them.
+    pinned: Vec<Arc<Mapping>>,
+}
+
+impl Access {
+    pub(crate) fn new(
+        membership: &Arc<Membership>,
+        imports: Arc<Imports>,
+        among_siblings: bool,
+    ) -> Self {
+        let ranks = membership.ranks();
+        let siblings = (0..ranks).filter(|&peer| membership.is_sibling(peer)).count();
+        Self {
+            membership: Arc::clone(membership),
+            imports,
+            allowed: among_siblings || siblings == 1,
+            all_siblings: siblings == ranks,
+            buffers: vec![Buffers::default(); ranks],
+            pinned: Vec::new(),
+        }
+    }
+
+    /// The offer for `request`, if every peer can reach its buffers.
+    pub(crate) fn offer(&self, request: &Request) -> Option<Offer> {
+        if !self.allowed || !request.allows_direct_access() {
+            return None;
+        }
+        let window = |address, bytes| {
+            if self.all_siblings || bytes == 0 {
+                return Some(Window { address, ..Window::default() });
+            }
+            let (key, offset) = allocation::export(&self.membership, address, bytes)?;
+            Some(Window { address, key, offset })
+        };
+        let (input, output) = request.extents(self.membership.rank(), self.membership.ranks());
+        Some(Offer([window(request.input, input)?, window(request.output, output)?]))
+    }
+
+    /// Finds the buffers in `peer`'s offer for its side of `request`.
+    pub(crate) fn accept(
+        &mut self,
+        peer: usize,
+        Offer([input, output]): Offer,
+        request: &Request,
+    ) -> Result<()> {
+        let extents = request.extents(peer, self.membership.ranks());
+        let mut reach = |window: Window, bytes: usize| {
+            if bytes == 0 || self.membership.is_sibling(peer) {
+                return Ok(window.address);
+            }
+            let fits =
+                |mapping: &Arc<Mapping>| window.offset.saturating_add(bytes) <= mapping.bytes();
+            let mapping = self.imports.find(peer, window.key).filter(fits).ok_or_else(|| {
+                Error::invalid_usage(format!(
+                    "rank {peer} freed a buffer that {} uses",
+                    Signature::of(request)
+                ))
+            })?;
+            let address = mapping.start() as usize + window.offset;
+            self.pinned.push(mapping);
+            Ok(address)
+        };
+        self.buffers[peer] =
+            Buffers { input: reach(input, extents.0)?, output: reach(output, extents.1)? };
+        Ok(())
+    }
+
+    pub(crate) fn release(&mut self) {
+        self.pinned.clear();
+    }
+}

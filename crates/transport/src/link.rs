@@ -1,0 +1,80 @@
+//! A bounded queue from one rank to another.
+//!
+//! Flags `0..depth` each hold the number of the message in their slot, and flag `depth` holds the
+//! number of messages consumed. The sender looks at that only when the queue seems full.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::Flags;
+
+/// The sending end of a link of `DEPTH` slots and `DEPTH + 1` flags.
+#[derive(Debug)]
+pub struct Sender<F, const DEPTH: usize> {
+    flags: F,
+    sent: u64,
+    consumed: u64,
+}
+
+impl<F: Flags, const DEPTH: usize> Sender<F, DEPTH> {
+    /// The sending end of the link in `flags`.
+    pub fn new(flags: F) -> Self {
+        Self { flags, sent: 0, consumed: 0 }
+    }
+
+    /// The slots.
+    #[inline]
+    pub fn slots(&self) -> &F {
+        &self.flags
+    }
+
+    /// The slot for the next message, if the receiver is done with it.
+    #[inline]
+    pub fn vacant(&mut self) -> Option<usize> {
+        if self.sent.wrapping_sub(self.consumed) >= DEPTH as u64 {
+            // Acquire: the receiver's reads of the slot come before our writes to it.
+            self.consumed = self.flags.load(DEPTH, Acquire);
+        }
+        (self.sent.wrapping_sub(self.consumed) < DEPTH as u64).then_some(self.sent as usize % DEPTH)
+    }
+
+    /// Sends the [`vacant`](Self::vacant) slot.
+    #[inline]
+    pub fn publish(&mut self) {
+        self.flags.store(self.sent as usize % DEPTH, self.sent + 1, Release);
+        self.sent += 1;
+    }
+}
+
+/// The receiving end of a link.
+#[derive(Debug)]
+pub struct Receiver<F, const DEPTH: usize> {
+    flags: F,
+    consumed: u64,
+}
+
+impl<F: Flags, const DEPTH: usize> Receiver<F, DEPTH> {
+    /// The receiving end of the link in `flags`.
+    pub fn new(flags: F) -> Self {
+        Self { flags, consumed: 0 }
+    }
+
+    /// The slots.
+    #[inline]
+    pub fn slots(&self) -> &F {
+        &self.flags
+    }
+
+    /// The slot of the next message, if it has come.
+    #[inline]
+    pub fn arrived(&self) -> Option<usize> {
+        let slot = self.consumed as usize % DEPTH;
+        (self.flags.load(slot, Acquire) == self.consumed + 1).then_some(slot)
+    }
+
+    /// Hands the [`arrived`](Self::arrived) slot back.
+    #[inline]
+    pub fn release(&mut self) {
+        self.consumed += 1;
+        self.flags.store(DEPTH, self.consumed, Release);
+    }
+}

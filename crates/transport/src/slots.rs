@@ -1,0 +1,143 @@
+//! Slots in shared memory. Each starts with a cache line that holds its flag, its header and, if
+//! that is small, its payload, so that a small message costs one transfer between cores.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use allhands_sys::Mapping;
+
+use crate::Flags;
+
+/// Two cache lines, as prefetchers fetch them in pairs.
+const APART: usize = 128;
+
+/// What a message says about itself.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Header {
+    /// The call that it belongs to.
+    pub signature: u64,
+    /// The sender's factor in a scaled sum.
+    pub factor: u64,
+    /// Non-zero if the payload offers the sender's buffers, rather than being data.
+    pub is_offer: u64,
+}
+
+#[repr(C, align(64))]
+struct FirstLine {
+    flag: AtomicU64,
+    header: Header,
+    inline: [u8; INLINE],
+}
+
+const INLINE: usize = 32;
+
+/// Hands out the parts of a mapping, in an order that all ranks repeat.
+#[derive(Debug)]
+pub struct Region {
+    mapping: Arc<Mapping>,
+    used: usize,
+}
+
+impl Region {
+    /// The whole of `mapping`.
+    pub fn new(mapping: Mapping) -> Self {
+        Self { mapping: Arc::new(mapping), used: 0 }
+    }
+
+    /// The room that [`take`](Self::take) needs.
+    pub fn bytes_for(slots: usize, capacity: usize) -> usize {
+        slots * stride(capacity) + APART
+    }
+
+    /// The next `slots` slots of `capacity` bytes, and one more flag after them.
+    ///
+    /// # Panics
+    /// If they do not fit.
+    pub fn take(&mut self, slots: usize, capacity: usize) -> Slots {
+        let start = self.mapping.start() as usize + self.used;
+        self.used += Self::bytes_for(slots, capacity);
+        assert!(self.used <= self.mapping.bytes());
+        Slots { _mapping: Arc::clone(&self.mapping), start, slots, capacity }
+    }
+}
+
+#[inline]
+fn stride(capacity: usize) -> usize {
+    APART + capacity.next_multiple_of(APART)
+}
+
+/// A row of slots.
+#[derive(Clone, Debug)]
+pub struct Slots {
+    _mapping: Arc<Mapping>,
+    start: usize,
+    slots: usize,
+    capacity: usize,
+}
+
+impl Slots {
+    /// The most bytes that a slot carries.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Slot `index`.
+    #[inline]
+    pub fn slot(&self, index: usize) -> Slot {
+        assert!(index < self.slots);
+        Slot(self.start + index * stride(self.capacity))
+    }
+
+    #[inline]
+    fn flag(&self, index: usize) -> &AtomicU64 {
+        assert!(index <= self.slots);
+        // SAFETY: it is aligned and within the mapping, and is only ever accessed atomically.
+        unsafe { AtomicU64::from_ptr((self.start + index * stride(self.capacity)) as *mut u64) }
+    }
+}
+
+impl Flags for Slots {
+    #[inline]
+    fn load(&self, index: usize, order: Ordering) -> u64 {
+        self.flag(index).load(order)
+    }
+
+    #[inline]
+    fn store(&self, index: usize, value: u64, order: Ordering) {
+        self.flag(index).store(value, order);
+    }
+}
+
+/// The address of one slot, valid while its [`Slots`] live.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot(usize);
+
+impl Slot {
+    /// Where a payload of `bytes` lies.
+    #[inline]
+    pub fn payload(self, bytes: usize) -> usize {
+        self.0 + if bytes <= INLINE { std::mem::offset_of!(FirstLine, inline) } else { APART }
+    }
+
+    /// Reads the header.
+    ///
+    /// # Safety
+    /// The slot's protocol must have given it to this rank to read.
+    #[inline]
+    pub unsafe fn header(self) -> Header {
+        // SAFETY: the caller's promise.
+        unsafe { (*(self.0 as *const FirstLine)).header }
+    }
+
+    /// Writes the header.
+    ///
+    /// # Safety
+    /// The slot's protocol must have given it to this rank to write.
+    #[inline]
+    pub unsafe fn set_header(self, header: Header) {
+        // SAFETY: the caller's promise.
+        unsafe { (*(self.0 as *mut FirstLine)).header = header }
+    }
+}
