@@ -1,1 +1,39 @@
-//! Internal to allhands: runs plans on NVIDIA GPUs.
+//! Runs plans on NVIDIA GPUs, between the ranks of one machine.
+//!
+//! This crate is internal. Its interface changes without notice; use the `allhands` crate.
+
+/// Calls a function of the driver, and turns its status into a `Result`.
+macro_rules! cu {
+    ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $driver.check(stringify!($function), ($driver.$function)($($argument),*))
+    };
+}
+
+mod abi;
+mod arenas;
+mod executor;
+mod gpu;
+mod graph;
+mod group;
+mod kernels;
+mod launcher;
+mod layout;
+mod lowering;
+mod memory;
+mod order;
+mod reaper;
+mod registry;
+mod resources;
+mod stream;
+
+pub use executor::Executor;
+pub use gpu::Gpu;
+pub use graph::Graph;
+pub use group::run_group;
+pub use memory::DeviceMemory;
+pub use stream::Stream;
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
+pub(crate) static NO_RECORD: std::sync::OnceLock<bool> = std::sync::OnceLock::new(); // knob

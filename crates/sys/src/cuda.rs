@@ -46,7 +46,7 @@ pub mod constants {
     pub const EVENT_DISABLE_TIMING: c_uint = 2;
     pub const EVENT_WAIT_EXTERNAL: c_uint = 1;
     pub const IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
-    pub const MEMHOSTALLOC_PORTABLE_AND_MAPPED: c_uint = 3;
+    pub const MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
     pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
     pub const GRAPH_USER_OBJECT_MOVE: c_uint = 1;
 }
@@ -97,14 +97,11 @@ functions! {
     cuCtxEnablePeerAccess(Handle, c_uint);
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-    cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
     cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
     cuMemGetInfo(*mut usize, *mut usize);
     cuMemAlloc(*mut Handle, usize);
     cuMemFree(Handle);
     cuMemGetAddressRange(*mut Handle, *mut usize, Handle);
-    cuMemHostAlloc(*mut Handle, usize, c_uint);
-    cuMemFreeHost(Handle);
     cuMemHostRegister(Handle, usize, c_uint);
     cuMemHostUnregister(Handle);
     cuMemHostGetDevicePointer(*mut Handle, Handle, c_uint);

@@ -6,6 +6,7 @@ mod backoff;
 pub mod cuda;
 pub mod machine;
 mod mailbox;
+pub mod nvml;
 mod segment;
 
 pub use backoff::Backoff;

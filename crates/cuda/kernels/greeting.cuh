@@ -1,0 +1,62 @@
+// In every collective, each block greets its twin on every peer and hears from it before it ends.
+// That checks the signature, passes factors and offered buffers, and keeps a rank from getting two
+// calls ahead of another, so that two sets of lines are enough. Thread `p` deals with peer `p`.
+#pragma once
+#include "arena.cuh"
+#include "wait.cuh"
+
+enum GreetingLine { SIGNATURE, FACTOR, OFFERED_INPUT, OFFERED_OUTPUT };
+
+struct Greeting {
+    const Comm& comm;
+    const Call& call;
+    u64 number;
+
+    INLINE Greeting(const Comm& comm, const Call& call)
+        : comm(comm), call(call), number(comm.counters->blocks[blockIdx.x].calls + 1) {}
+
+    INLINE bool has_peer() const { return threadIdx.x < comm.ranks && threadIdx.x != comm.rank; }
+
+    INLINE u64 own_factor() const { return call.factor_at ? load_bytes(call.factor_at, call.element_bytes) : call.factor; }
+
+    INLINE Line* outgoing() const { return port(comm, threadIdx.x, comm.rank)->greetings[number % 2]; }
+
+    // A null `offer.input` says that this rank offers nothing.
+    INLINE void send(Buffers offer) const {
+        if (!has_peer()) return;
+        Line* to = outgoing();
+        store_line(to + SIGNATURE, call.signature, number);
+        store_line(to + FACTOR, own_factor(), number);
+        store_line(to + OFFERED_INPUT, u64(offer.input), number);
+        store_line(to + OFFERED_OUTPUT, u64(offer.output), number);
+    }
+
+    // Fills in this thread's rank's entry of `factors` and, for a peer, of `offers`. Returns false
+    // on failure.
+    INLINE bool hear(u64* factors, Buffers* offers) const {
+        const u32 peer = threadIdx.x;
+        if (peer == comm.rank) factors[peer] = own_factor();
+        if (!has_peer()) return true;
+        const Line* from = port(comm, comm.rank, peer)->greetings[number % 2];
+        Line heard[4];
+        const auto complete = [&] {
+            bool all = true;
+            for (u32 index = 0; index < 4; index++) heard[index] = load_line(from + index);
+            for (u32 index = 0; index < 4; index++) all &= has_flag(heard[index], number);
+            return all;
+        };
+        if (!wait_for(comm, peer, complete)) return false;
+        if (value_of(heard[SIGNATURE]) != call.signature) {
+            fail(comm.counters, comm.status, MISMATCH, peer, call.signature, value_of(heard[SIGNATURE]));
+            return false;
+        }
+        factors[peer] = value_of(heard[FACTOR]);
+        if (offers) offers[peer] = {(char*)value_of(heard[OFFERED_INPUT]), (char*)value_of(heard[OFFERED_OUTPUT])};
+        return true;
+    }
+
+    // Call it after a barrier, by which every thread has read the old count.
+    INLINE void count() const {
+        if (threadIdx.x == 0) comm.counters->blocks[blockIdx.x].calls = number;
+    }
+};

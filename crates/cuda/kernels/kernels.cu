@@ -1,0 +1,5 @@
+// The module that `tools/build-kernels` compiles to `kernels.ptx`.
+#include "one_shot.cuh"
+#include "probe.cuh"
+#include "run_plan.cuh"
+#include "transfers.cuh"

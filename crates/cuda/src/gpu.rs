@@ -1,0 +1,152 @@
+//! A GPU and the context in which we use it.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use allhands_core::{Error, ErrorKind, Result};
+use allhands_sys::cuda::constants::*;
+use allhands_sys::cuda::{Driver, Handle, Status, driver};
+
+/// A GPU, with a context that lasts as long as the process needs it.
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    pub(crate) driver: &'static Driver,
+    pub(crate) context: Handle,
+    device: c_int,
+}
+
+impl Gpu {
+    /// The number of GPUs that this process sees.
+    pub fn count() -> Result<usize> {
+        let (Some(driver), mut count) = (driver()?, 0) else { return Ok(0) };
+        // SAFETY: `count` is a valid place for the result.
+        unsafe { cu!(driver, cuDeviceGetCount(&mut count)) }?;
+        Ok(count as usize)
+    }
+
+    /// The GPU of this thread's current context, if it has one.
+    pub fn current() -> Result<Option<Self>> {
+        let (Some(driver), mut context, mut device) = (driver()?, 0, 0) else { return Ok(None) };
+        // SAFETY: both are valid places for the results.
+        unsafe {
+            cu!(driver, cuCtxGetCurrent(&mut context))?;
+            if context == 0 {
+                return Ok(None);
+            }
+            cu!(driver, cuCtxGetDevice(&mut device))?;
+        }
+        Ok(Some(Self { driver, context, device }))
+    }
+
+    /// GPU `ordinal`: in the current context if that is on it, or else in its primary context.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        if let Some(current) = Self::current()?.filter(|current| current.ordinal() == ordinal) {
+            return Ok(current);
+        }
+        let count = Self::count()?;
+        let Some(driver) = driver()?.filter(|_| ordinal < count) else {
+            let kind = if count == 0 { ErrorKind::Cuda } else { ErrorKind::InvalidArgument };
+            return Err(Error::new(
+                kind,
+                format!("there is no GPU {ordinal}: this process sees {count}"),
+            ));
+        };
+        let (mut device, mut context) = (0, 0);
+        // SAFETY: both are valid places for the results. Like CUDA's runtime, we never release
+        // the primary context.
+        unsafe {
+            cu!(driver, cuDeviceGet(&mut device, ordinal as c_int))?;
+            cu!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        Ok(Self { driver, context, device })
+    }
+
+    /// The GPU's index in this process.
+    pub fn ordinal(&self) -> usize {
+        self.device as usize
+    }
+
+    /// The GPU's product name.
+    pub fn name(&self) -> Result<String> {
+        self.text("cuDeviceGetName", self.driver.cuDeviceGetName)
+    }
+
+    /// The GPU's PCI address.
+    pub fn bus_id(&self) -> Result<String> {
+        self.text("cuDeviceGetPCIBusId", self.driver.cuDeviceGetPCIBusId)
+    }
+
+    /// The bytes of its memory that are free.
+    pub fn free_memory(&self) -> Result<usize> {
+        let (_entered, mut free, mut total) = (self.enter()?, 0, 0);
+        // SAFETY: both are valid places for the results.
+        unsafe { cu!(self.driver, cuMemGetInfo(&mut free, &mut total)) }.map(|()| free)
+    }
+
+    fn text(
+        &self,
+        name: &str,
+        read: unsafe extern "C" fn(*mut c_char, c_int, c_int) -> Status,
+    ) -> Result<String> {
+        let mut text = [0u8; 256];
+        // SAFETY: the length given leaves the last NUL alone.
+        self.driver.check(name, unsafe { read(text.as_mut_ptr().cast(), 255, self.device) })?;
+        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub(crate) fn uuid(&self) -> Result<[u8; 16]> {
+        let mut uuid = [0; 16];
+        // SAFETY: `uuid` is a valid place for the result.
+        unsafe { cu!(self.driver, cuDeviceGetUuid(&mut uuid, self.device)) }.map(|()| uuid)
+    }
+
+    pub(crate) fn attribute(&self, attribute: c_int) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: `value` is a valid place for the result.
+        unsafe { cu!(self.driver, cuDeviceGetAttribute(&mut value, attribute, self.device)) }?;
+        Ok(value as usize)
+    }
+
+    /// Makes the context current until the guard is dropped. Meanwhile this thread's allocations
+    /// and queries cannot ruin a graph that any thread is capturing.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<Entered> {
+        let (driver, mut current, mut mode) = (self.driver, 0, STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the pointers are to live values, and the context outlives `self`.
+        unsafe {
+            cu!(driver, cuCtxGetCurrent(&mut current))?;
+            if current != self.context {
+                cu!(driver, cuCtxPushCurrent(self.context))?;
+            }
+            (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+        }
+        Ok(Entered { driver, pushed: current != self.context, mode })
+    }
+
+    /// Frees something in the context. That fails only if the context or the driver is gone, and
+    /// then so is the thing.
+    pub(crate) fn release(&self, free: unsafe extern "C" fn(Handle) -> Status, handle: Handle) {
+        if let Ok(_entered) = self.enter() {
+            // SAFETY: each owner of a handle calls this once, from its `drop`.
+            unsafe { free(handle) };
+        }
+    }
+}
+
+pub(crate) struct Entered {
+    driver: &'static Driver,
+    pushed: bool,
+    mode: c_int,
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this undoes `enter`, on the same thread.
+        unsafe {
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.mode);
+            if self.pushed {
+                (self.driver.cuCtxPopCurrent)(&mut 0);
+            }
+        }
+    }
+}

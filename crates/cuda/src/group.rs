@@ -1,0 +1,186 @@
+//! Queues a group of calls, which may span ranks, GPUs and streams.
+//!
+//! Nothing that waits for one rank's kernel is queued before every rank's kernel is: streams can
+//! share a hardware queue, in which such a wait would hold up the kernels that it depends on.
+
+use std::sync::{Arc, MutexGuard};
+
+use allhands_core::{Error, Kind, Request, Result, lock};
+use allhands_sys::cuda::Handle;
+
+use crate::launcher::Launcher;
+use crate::order::{Capturing, Order, capturing};
+use crate::resources::Resources;
+use crate::stream::Event;
+use crate::{Executor, Stream};
+
+/// What one thread at a time may use of an executor.
+pub(crate) struct Queue {
+    pub(crate) launcher: Launcher,
+    pub(crate) order: Order,
+    /// Joins the streams of one group.
+    junction: Event,
+    /// Made when first needed, as every stream takes a hardware queue's turn.
+    own_stream: Option<Stream>,
+}
+
+impl Queue {
+    pub(crate) fn new(
+        launcher: Launcher,
+        resources: &Arc<Resources>,
+        mixes_graphs: bool,
+    ) -> Result<Self> {
+        let order = Order::new(Arc::clone(resources), mixes_graphs);
+        Ok(Self { launcher, order, junction: Event::new(resources.gpu)?, own_stream: None })
+    }
+}
+
+/// # Safety
+/// As for [`Executor::run`].
+#[inline]
+pub(crate) unsafe fn run_one(executor: &Executor, requests: &[Request]) -> Result<()> {
+    let _entered = executor.resources.gpu.enter()?;
+    // SAFETY: the caller's promise.
+    unsafe { launch(&mut [Batch::new(executor, requests, false)?], |batch, step| step(batch)) }
+}
+
+/// Queues several ranks' requests.
+///
+/// # Safety
+/// As for [`Executor::run`]. No executor may appear twice.
+pub unsafe fn run_group<'a>(
+    work: impl Iterator<Item = (&'a Executor, &'a [Request])>,
+) -> Result<()> {
+    let mut batches: Vec<Batch<'_>> = Vec::new();
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (executor, requests) in work {
+            let _entered = executor.resources.gpu.enter()?;
+            let forks = batches.iter().any(|earlier| earlier.would_hold_up(executor, requests));
+            batches.push(Batch::new(executor, requests, forks)?);
+        }
+        launch(&mut batches, |batch, step| {
+            batch.executor.resources.gpu.enter().and_then(|_entered| step(batch))
+        })
+    }
+}
+
+type Step<'a> = &'a dyn Fn(&mut Batch<'_>) -> Result<()>;
+
+/// `in_context` runs a step with its batch's context current.
+#[inline]
+unsafe fn launch(
+    batches: &mut [Batch<'_>],
+    in_context: impl Fn(&mut Batch<'_>, Step<'_>) -> Result<()>,
+) -> Result<()> {
+    let longest = batches.iter().map(|batch| batch.requests.len()).max().unwrap_or(0);
+    let mut for_all =
+        |step: Step<'_>| batches.iter_mut().try_for_each(|batch| in_context(batch, step));
+    // SAFETY: the promise of this function's callers' callers.
+    let launched = unsafe {
+        for_all(&|batch| batch.open())?;
+        // Ranks take turns, so that a full launch queue is never waiting for a rank yet to launch.
+        let launched =
+            (0..longest).try_for_each(|index| for_all(&|batch| batch.launch_collective(index)));
+        let launched = launched.and_then(|()| for_all(&|batch| batch.launch_transfers()));
+        launched.and(for_all(&|batch| batch.close()))
+    };
+    // Peers cannot tell how much of a failed group was launched, so there is no going on.
+    launched.inspect_err(|error| {
+        batches.iter().for_each(|batch| drop(batch.executor.membership.raise(error.clone())))
+    })
+}
+
+/// One rank's share of a group. Its methods need the GPU's context to be current.
+struct Batch<'a> {
+    executor: &'a Executor,
+    queue: MutexGuard<'a, Queue>,
+    requests: &'a [Request],
+    /// Where the kernels go.
+    stream: Handle,
+    /// The other streams that were named. All wait for the kernels, and the kernels for all.
+    others: Vec<Handle>,
+    capturing: Option<Capturing>,
+}
+
+fn has_transfers(requests: &[Request]) -> bool {
+    requests.iter().any(|request| !matches!(request.kind, Kind::Collective(_)))
+}
+
+impl<'a> Batch<'a> {
+    /// With `forks`, the kernels go to a stream of the executor's own.
+    #[inline]
+    unsafe fn new(executor: &'a Executor, requests: &'a [Request], forks: bool) -> Result<Self> {
+        let (gpu, mut queue) = (&executor.resources.gpu, lock(&executor.queue));
+        executor.check()?;
+        let stream = match &queue.own_stream {
+            _ if !forks => requests[0].stream,
+            Some(own) => own.handle(),
+            None => queue.own_stream.insert(Stream::new(*gpu)?).handle(),
+        };
+        // SAFETY: the streams are those of valid requests.
+        let capture_of = |stream| unsafe { capturing(gpu, stream, None) };
+        let (capturing, mut others) = (capture_of(requests[0].stream)?, Vec::new());
+        for request in requests {
+            if request.stream != stream && !others.contains(&request.stream) {
+                if capture_of(request.stream)? != capturing {
+                    return Err(Error::invalid_usage(
+                        "a communicator's streams in one group must all be in the same graph capture, or in none",
+                    ));
+                }
+                others.push(request.stream);
+            }
+        }
+        Ok(Self { executor, queue, requests, stream, others, capturing })
+    }
+
+    /// Whether `requests` would be queued behind this batch's kernels while those may wait for them.
+    fn would_hold_up(&self, executor: &Executor, requests: &[Request]) -> bool {
+        (self.executor.resources.gpu.context, self.stream)
+            == (executor.resources.gpu.context, requests[0].stream)
+            && (self.executor.membership.is_peer_of(&executor.membership)
+                || (has_transfers(self.requests) && has_transfers(requests)))
+    }
+
+    #[inline]
+    unsafe fn open(&mut self) -> Result<()> {
+        // SAFETY: the streams are those of valid requests, or our own.
+        unsafe {
+            self.others
+                .iter()
+                .try_for_each(|&other| self.queue.junction.chain(other, self.stream))?;
+            self.queue.order.before(self.stream, self.capturing)
+        }
+    }
+
+    #[inline]
+    unsafe fn launch_collective(&mut self, index: usize) -> Result<()> {
+        let Some(request @ Request { kind: Kind::Collective(collective), .. }) =
+            self.requests.get(index)
+        else {
+            return Ok(());
+        };
+        let choice =
+            self.executor.policy.choose(*collective, request.data_type, request.block_bytes())?;
+        // SAFETY: the request is valid.
+        unsafe { self.queue.launcher.collective(*collective, request, choice, self.stream) }
+    }
+
+    #[inline]
+    unsafe fn launch_transfers(&mut self) -> Result<()> {
+        if !has_transfers(self.requests) {
+            return Ok(());
+        }
+        // SAFETY: the requests are valid.
+        unsafe { self.queue.launcher.transfers(self.requests, self.stream) }
+    }
+
+    #[inline]
+    unsafe fn close(&mut self) -> Result<()> {
+        // SAFETY: as in `open`.
+        unsafe {
+            self.queue.order.after(self.stream, self.capturing)?;
+            self.others.iter().try_for_each(|&other| self.queue.junction.chain(self.stream, other))
+        }
+    }
+}

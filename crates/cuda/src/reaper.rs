@@ -1,0 +1,97 @@
+//! Frees GPU resources on a thread of its own, once no communicator has work in flight.
+//!
+//! Freeing waits for the whole GPU. Done at once, it could wait for another communicator's kernel
+//! that is itself waiting for something that the freeing thread has yet to launch.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::thread;
+use std::time::Duration;
+
+use allhands_core::lock;
+
+use crate::stream::Event;
+
+const RETRY: Duration = Duration::from_millis(10);
+const PATIENCE: Duration = Duration::from_millis(500);
+
+struct State {
+    /// For each communicator, the event that follows its latest work.
+    watched: Vec<Weak<Event>>,
+    buried: Vec<Box<dyn Send>>,
+    is_running: bool,
+}
+
+static STATE: Mutex<State> =
+    Mutex::new(State { watched: Vec::new(), buried: Vec::new(), is_running: false });
+static FINISHED: Condvar = Condvar::new();
+
+pub(crate) fn watch(latest_work: &Arc<Event>) {
+    let watched = &mut lock(&STATE).watched;
+    watched.retain(|event| event.strong_count() > 0);
+    watched.push(Arc::downgrade(latest_work));
+}
+
+/// Drops `thing` when that is safe. It makes no CUDA call, so the driver's callbacks may use it.
+pub(crate) fn bury(thing: impl Send + 'static) {
+    let mut state = lock(&STATE);
+    state.buried.push(Box::new(thing));
+    if !state.is_running {
+        // Without a thread the things wait for the next burial.
+        state.is_running = allhands_control::spawn("allhands-reaper", reap).is_ok();
+    }
+}
+
+/// Gives the reaper a moment, if it can work now, so that memory is back when a caller expects it.
+pub(crate) fn settle() {
+    if is_quiet() {
+        drop(
+            FINISHED
+                .wait_timeout_while(lock(&STATE), PATIENCE, |state| state.is_running)
+                .unwrap_or_else(PoisonError::into_inner),
+        );
+    }
+}
+
+fn is_quiet() -> bool {
+    let events: Vec<_> = lock(&STATE).watched.iter().filter_map(Weak::upgrade).collect();
+    events.iter().all(|event| event.has_happened().unwrap_or(true))
+}
+
+fn reap() {
+    loop {
+        let mut state = lock(&STATE);
+        let Some(thing) = state.buried.pop() else {
+            state.is_running = false;
+            return FINISHED.notify_all();
+        };
+        drop(state);
+        while !is_quiet() {
+            thread::sleep(RETRY);
+        }
+        drop(thing);
+    }
+}
+
+/// Owns a value that is buried instead of dropped.
+pub(crate) struct Buried<T: Send + 'static>(Option<T>);
+
+impl<T: Send + 'static> Buried<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send + 'static> std::ops::Deref for Buried<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only `drop` takes the value")
+    }
+}
+
+impl<T: Send + 'static> Drop for Buried<T> {
+    fn drop(&mut self) {
+        bury(self.0.take());
+    }
+}
