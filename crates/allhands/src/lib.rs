@@ -1,1 +1,53 @@
 //! Collective communication for GPUs and CPUs.
+//!
+//! Each rank, a thread or a process, makes a [`Communicator`] from the same [`UniqueId`], and then
+//! all make the same calls in the same order.
+//!
+//! ```
+//! use allhands::{Communicator, Config, Device, ReduceOp, UniqueId};
+//!
+//! let id = UniqueId::loopback()?;
+//! let ranks = [0, 1, 2].map(|rank| {
+//!     std::thread::spawn(move || {
+//!         let communicator = Communicator::new(&id, rank, 3, &Config::new(Device::Host))?;
+//!         let mut gradients = vec![rank as f32; 1024];
+//!         communicator.all_reduce_in_place(&mut gradients, ReduceOp::Sum)?;
+//!         allhands::Result::Ok(gradients)
+//!     })
+//! });
+//! for rank in ranks {
+//!     assert_eq!(rank.join().unwrap()?, [3.0; 1024]);
+//! }
+//! # allhands::Result::Ok(())
+//! ```
+//!
+//! On host memory a call has finished when it returns. On a GPU it is queued on a stream: see
+//! [`cuda`]. A [`Call`] is an operation as a value, and a [`Group`] runs several at once.
+
+mod buffer;
+mod call;
+mod collectives;
+mod communicator;
+mod config;
+pub mod cuda;
+mod group;
+mod pending;
+mod registration;
+mod shared_buffer;
+mod split;
+mod unique_id;
+
+pub use allhands_core::{
+    Cause, Collective, DataType, Element, Error, ErrorKind, F8E4M3, F8E5M2, ReduceOp, Result,
+    Scalar,
+};
+pub use buffer::{Buffer, BufferMut};
+pub use call::Call;
+pub use communicator::Communicator;
+pub use config::{Config, Device};
+pub use group::Group;
+pub use half::{bf16, f16};
+pub use pending::Pending;
+pub use registration::Registration;
+pub use shared_buffer::SharedBuffer;
+pub use unique_id::UniqueId;

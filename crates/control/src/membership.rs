@@ -71,6 +71,11 @@ impl Membership {
         self.cards[peer].shares_process_with(&self.cards[self.rank])
     }
 
+    /// Whether `other` is a rank of the same communicator.
+    pub fn is_peer_of(&self, other: &Membership) -> bool {
+        self.cards[0].secret == other.cards[0].secret
+    }
+
     /// Whether this is a forked child's copy, which must leave the parent's rank alone.
     pub fn is_inherited(&self) -> bool {
         self.cards[self.rank].pid != std::process::id()
@@ -198,7 +203,11 @@ impl Membership {
     }
 
     /// Every rank's `note`, which must fit in 128 bytes. One thread of a rank may call it at a time.
-    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, note: &T) -> Result<Vec<T>> {
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        note: &T,
+        cancelled: &AtomicBool,
+    ) -> Result<Vec<T>> {
         let own = self.seat(self.rank);
         let round = own.notes_posted.load(Relaxed) + 1;
         // Two parcels do: a rank posts round `r + 2` only after all have read round `r`.
@@ -215,6 +224,10 @@ impl Membership {
                         .ok_or_else(|| Error::internal(format!("cannot read rank {peer}'s note")));
                 } else if gone {
                     return Err(self.raise(self.departure_of(peer)));
+                }
+                if cancelled.load(Relaxed) {
+                    let message = format!("rank {} gave up a split half-way", self.rank);
+                    return Err(self.raise(Error::new(ErrorKind::Remote, message).about(self.rank)));
                 }
                 self.check()?;
                 backoff.pause();

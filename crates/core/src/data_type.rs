@@ -107,17 +107,18 @@ impl DataType {
         unsafe { address.copy_to_nonoverlapping(bytes.as_mut_ptr(), self.size()) };
         u64::from_le_bytes(bytes)
     }
-}
 
-/// The bits of `value` converted to `data_type`.
-pub(crate) fn encode(data_type: DataType, value: f64) -> u64 {
-    match data_type {
-        DataType::F16 => f16::from_f32(value as f32).to_word(),
-        DataType::F32 => (value as f32).to_word(),
-        DataType::F64 => value.to_word(),
-        DataType::BF16 => bf16::from_f32(value as f32).to_word(),
-        DataType::F8E4M3 => F8E4M3::from_f32(value as f32).to_word(),
-        DataType::F8E5M2 => F8E5M2::from_f32(value as f32).to_word(),
-        _ => value as u64,
+    /// The bits of the element nearest to `value`.
+    #[doc(hidden)]
+    pub fn encode(self, value: f64) -> u64 {
+        match self {
+            Self::F16 => f16::from_f32(value as f32).to_word(),
+            Self::F32 => (value as f32).to_word(),
+            Self::F64 => value.to_word(),
+            Self::BF16 => bf16::from_f32(value as f32).to_word(),
+            Self::F8E4M3 => F8E4M3::from_f32(value as f32).to_word(),
+            Self::F8E5M2 => F8E5M2::from_f32(value as f32).to_word(),
+            _ => value as i64 as u64,
+        }
     }
 }

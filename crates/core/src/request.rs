@@ -1,6 +1,5 @@
 //! One call, as executors see it.
 
-use crate::data_type::encode;
 use crate::{Collective, DataType, Error, Fold, Pattern, ReduceOp, Result, ScalarValue, Signature};
 
 /// What a call does.
@@ -80,7 +79,7 @@ impl Request {
             ReduceOp::Max => plain(Fold::Max),
             ReduceOp::Min => plain(Fold::Min),
             ReduceOp::Average if self.data_type.is_float() => {
-                (Fold::ScaledSum, ScalarValue::Bits(encode(self.data_type, 1.0 / ranks as f64)))
+                (Fold::ScaledSum, ScalarValue::Bits(self.data_type.encode(1.0 / ranks as f64)))
             }
             ReduceOp::Average => plain(Fold::DividedSum),
             ReduceOp::PreMulSum(scalar) => (Fold::ScaledSum, scalar.value),

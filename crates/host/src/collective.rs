@@ -124,6 +124,12 @@ impl<'a> Collective<'a> {
                         (end.slot_of(peer).payload(size_of::<Offer>()) as *const Offer).read();
                     end.access.accept(peer, offer, call.request)?;
                 }
+                allhands_log::info!(
+                    Tuning,
+                    "operation {}: {} needs no staging",
+                    call.number,
+                    call.signature
+                );
                 Stage::Direct(Interpreter::start(
                     plans.get(Algorithm::Direct, call, end),
                     call,

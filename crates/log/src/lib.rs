@@ -12,9 +12,9 @@ use std::io::{self, Write};
 use std::panic::Location;
 use std::sync::{Mutex, OnceLock};
 
-use allhands_core::lock;
 pub use allhands_core::settings::{Level, Subsystem};
-use allhands_core::settings::{Settings, WordSet};
+use allhands_core::settings::{Settings, Source, WordSet, misspellings};
+use allhands_core::{Result, lock};
 
 /// Logs at `INFO` for a [`Subsystem`], formatting nothing when that is off.
 #[macro_export]
@@ -41,10 +41,29 @@ thread_local! {
     static DEVICE: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Starts logging for the process on `host`. Only the first call counts.
-pub fn configure(settings: &Settings, host: &str) {
+/// Reads the process's settings, with `defaults` from the program, and reports on them. The first
+/// call starts logging.
+pub fn read_settings(defaults: &[(String, String)]) -> Result<Settings> {
+    let mut source = Source::of_process();
+    defaults.iter().try_for_each(|(name, text)| source.offer_default(name, text))?;
+    let settings = Settings::read(&source).inspect(configure);
+    source
+        .skipped()
+        .iter()
+        .chain(&misspellings(&source))
+        .for_each(|warning| notice("settings", warning));
+    for (name, text, origin) in source.entries().filter(|_| enabled(Subsystem::Env)) {
+        let line = format!("{name} set by {origin} to {text}");
+        if is_new(&line) {
+            write_info(line);
+        }
+    }
+    settings
+}
+
+fn configure(settings: &Settings) {
     LOGGER.get_or_init(|| {
-        let host = host.split('.').next().unwrap_or(host).to_owned();
+        let host = allhands_sys::machine::host_name().split('.').take(1).collect::<String>();
         let pattern = settings.debug_file.as_ref().filter(|_| settings.debug >= Level::Warn);
         let file = pattern.and_then(|pattern| {
             let path = expand(pattern, &host, std::process::id());
@@ -121,7 +140,7 @@ pub fn notice(function: &str, text: &str) {
 }
 
 /// Whether this is the first time that the process asks about `text`.
-pub fn is_new(text: &str) -> bool {
+fn is_new(text: &str) -> bool {
     static SEEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     lock(&SEEN).insert(text.to_owned())
 }

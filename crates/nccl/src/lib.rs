@@ -1,1 +1,50 @@
-//! libnccl.so.2: allhands behind NCCL's C interface.
+//! `libnccl.so.2`: NCCL's C interface. Each function checks, converts, calls the `allhands` crate
+//! and maps the result. `include/nccl.h` documents them, and what their callers must promise.
+#![allow(non_snake_case)]
+
+/// Exports each function under its name and its `p` twin, which profilers call.
+macro_rules! export_plain {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
+        const _: () = {
+            // Both names call this, so that wrapping one does not make the other call the wrapper.
+            #[inline(always)]
+            unsafe fn body($($argument: $type),*) $(-> $result)? $body
+
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name($($argument: $type),*) $(-> $result)? {
+                // SAFETY: the C caller's promise.
+                unsafe { body($($argument),*) }
+            }
+
+            #[unsafe(export_name = concat!("p", stringify!($name)))]
+            unsafe extern "C" fn twin($($argument: $type),*) $(-> $result)? {
+                // SAFETY: as above.
+                unsafe { body($($argument),*) }
+            }
+        };
+    )*};
+}
+
+/// Exports functions whose bodies give a `Result<Code>`, behind the one guard.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
+        export_plain! {$(
+            fn $name($($argument: $type),*) -> $crate::outcome::Code {
+                $crate::outcome::guard(stringify!($name), || $body)
+            }
+        )*}
+    };
+}
+
+mod arguments;
+mod comm;
+mod config;
+mod create;
+mod data;
+mod group;
+mod handles;
+mod lifecycle;
+mod memory;
+mod outcome;
+mod query;
+mod unsupported;

@@ -1,0 +1,291 @@
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fmt, slice, thread};
+
+use allhands_control::{Agent, Meeting, Membership};
+use allhands_core::{Kind, Pattern, Request, Signature};
+use allhands_log::info;
+
+use crate::config::Resolved;
+use crate::split::Splits;
+use crate::{Call, Collective, Config, Device, Error, Pending, ReduceOp, Result, UniqueId};
+
+pub(crate) enum Executor {
+    Host(Box<allhands_host::Executor>),
+    Cuda(Arc<allhands_cuda::Executor>),
+}
+
+/// One rank's handle on a set of ranks that communicate.
+///
+/// All ranks must make the same collective calls in the same order. If they do not, or if a rank
+/// dies while another needs it, every rank gets an error that says so, and the communicator stays
+/// failed. An invalid argument fails only its own call.
+///
+/// Any thread may use it, one at a time; [`check`](Self::check) and [`abort`](Self::abort) work
+/// during another thread's call. Dropping it waits for its own queued work, but for no other rank.
+pub struct Communicator {
+    pub(crate) membership: Arc<Membership>,
+    pub(crate) resolved: Resolved,
+    pub(crate) splits: Arc<Splits>,
+    /// Neither may be dropped in a forked child, which has neither threads nor CUDA.
+    agent: ManuallyDrop<Agent>,
+    pub(crate) executor: ManuallyDrop<Executor>,
+    aborted: Arc<AtomicBool>,
+}
+
+impl Communicator {
+    /// Joins `id` as `rank` of `size`, and waits for the other ranks, which may come in any order.
+    pub fn new(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
+        check_place(rank, size)?;
+        Self::connect(id, rank, size, config.resolve()?, Arc::default())
+    }
+
+    /// Like [`new`](Self::new), but returns at once.
+    pub fn start(
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        config: &Config,
+    ) -> Result<Pending<Self>> {
+        check_place(rank, size)?;
+        let (id, resolved) = (*id, config.resolve()?);
+        Pending::spawn(Arc::default(), move |aborted| {
+            Self::connect(&id, rank, size, resolved, aborted)
+        })
+    }
+
+    /// Makes all ranks of a communicator in this process, one for each of `configs`.
+    pub fn new_all(configs: &[Config]) -> Result<Vec<Self>> {
+        check_place(0, configs.len())?;
+        let id = UniqueId::loopback()?;
+        let ranks = configs
+            .iter()
+            .enumerate()
+            .map(|(rank, config)| Self::start(&id, rank, configs.len(), config));
+        ranks.collect::<Result<Vec<_>>>()?.into_iter().map(Pending::finish).collect()
+    }
+
+    pub(crate) fn connect(
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        resolved: Resolved,
+        aborted: Arc<AtomicBool>,
+    ) -> Result<Self> {
+        let Resolved { settings, gpu, config } = &resolved;
+        allhands_log::set_device(gpu.map_or(0, |gpu| gpu.ordinal()));
+        if rank == 0 {
+            allhands_log::version(concat!(
+                "NCCL version 2.30.7+allhands",
+                env!("CARGO_PKG_VERSION")
+            ));
+        }
+        let device = config.device();
+        info!(Init, "rank {rank} nranks {size} on {device} - Init START");
+        let connected =
+            Meeting::hold(&id.0, (rank, size), settings, gpu.is_some(), &aborted, |meeting| {
+                let membership = Membership::join(meeting)?;
+                let (executor, attendant) = match *gpu {
+                    None => {
+                        let executor =
+                            allhands_host::Executor::new(meeting, &membership, settings)?;
+                        let attendant = executor.attendant();
+                        (Executor::Host(Box::new(executor)), attendant)
+                    }
+                    Some(gpu) => {
+                        let executor = Arc::new(allhands_cuda::Executor::new(
+                            meeting,
+                            &membership,
+                            settings,
+                            gpu,
+                        )?);
+                        (Executor::Cuda(Arc::clone(&executor)), executor as _)
+                    }
+                };
+                let agent = Agent::start(&membership, attendant)?;
+                meeting.barrier().map(|()| (membership, executor, agent))
+            });
+        let (membership, executor, agent) = connected.map_err(|error| error.noticed_by(rank))?;
+        let (executor, agent) = (ManuallyDrop::new(executor), ManuallyDrop::new(agent));
+        let communicator =
+            Self { membership, resolved, splits: Arc::default(), agent, executor, aborted };
+        // The rendezvous may run in this process, which must not exit before all have heard from it.
+        communicator.membership.all_gather(&(), &communicator.aborted)?;
+        info!(Init, "rank {rank} nranks {size} on {device} - Init COMPLETE");
+        Ok(communicator)
+    }
+
+    /// This rank.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.membership.rank()
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.membership.ranks()
+    }
+
+    /// The configuration that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.resolved.config
+    }
+
+    /// Where its buffers must be.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.resolved.config.device()
+    }
+
+    /// Runs `call` on host memory, or queues it on a GPU.
+    #[inline]
+    pub fn run(&self, call: Call<'_>) -> Result<()> {
+        let Some(request) = self.admit(&call)? else { return Ok(()) };
+        self.log(&request);
+        let requests = slice::from_ref(&request);
+        if !matches!(request.kind, Kind::Collective(_)) {
+            allhands_core::self_copies(requests, self.rank())?;
+        }
+        // SAFETY: the request is valid, and `call` vouched for its buffers and its stream.
+        unsafe {
+            match &*self.executor {
+                Executor::Host(executor) => executor.run(requests),
+                Executor::Cuda(executor) => executor.run(requests),
+            }
+        }
+    }
+
+    /// Checks the arguments of `call` as [`run`](Self::run) would, without running it.
+    pub fn validate(&self, call: &Call<'_>) -> Result<()> {
+        self.admit(call).map(drop)
+    }
+
+    #[inline]
+    pub(crate) fn log(&self, request: &Request) {
+        info!(
+            Coll,
+            "rank {}: {} from {:#x} to {:#x}",
+            self.rank(),
+            Signature::of(request),
+            request.input,
+            request.output
+        );
+    }
+
+    /// The request that executors get for `call`, unless there is nothing to do.
+    #[inline]
+    pub(crate) fn admit(&self, call: &Call<'_>) -> Result<Option<Request>> {
+        let mut request = call.to_request(self.rank(), self.size(), self.device())?;
+        let Kind::Collective(collective) = request.kind else { return Ok(Some(request)) };
+        let policy = match &*self.executor {
+            Executor::Host(executor) => executor.policy(),
+            Executor::Cuda(executor) => executor.policy(),
+        };
+        policy.choose(collective, request.data_type, request.block_bytes())?;
+        // One input is its own reduction, bit for bit.
+        if self.size() == 1
+            && Pattern::of(collective).reduces()
+            && !matches!(request.op, ReduceOp::PreMulSum(_))
+        {
+            (request.kind, request.op) = (Kind::Collective(Collective::Gather), ReduceOp::Sum);
+        }
+        Ok((request.count > 0).then_some(request))
+    }
+
+    /// Fails if the communicator has failed, also in work that was queued earlier. It takes no
+    /// lock and makes no CUDA call.
+    pub fn check(&self) -> Result<()> {
+        match &*self.executor {
+            Executor::Host(_) => self.membership.check(),
+            Executor::Cuda(executor) => executor.check(),
+        }
+    }
+
+    /// Whether all work that this rank has queued has run.
+    pub fn is_idle(&self) -> Result<bool> {
+        match &*self.executor {
+            Executor::Cuda(executor) if !self.membership.is_inherited() => executor.is_idle(),
+            _ => Ok(true),
+        }
+    }
+
+    /// Waits until all work that this rank has queued has run, and [checks](Self::check).
+    pub fn synchronize(&self) -> Result<()> {
+        match &*self.executor {
+            Executor::Cuda(executor) if !self.membership.is_inherited() => executor.drain(),
+            _ => self.check(),
+        }
+    }
+
+    /// Ends this rank's calls, splits and kernels, and fails all later ones. It needs no other
+    /// rank. Peers fail only if they still need this one.
+    pub fn abort(&self) {
+        if self.membership.is_inherited() {
+            return;
+        }
+        self.aborted.store(true, Ordering::Relaxed);
+        self.splits.abort();
+        // Peers may take this rank for gone only once its kernels can do no more for them.
+        let _ = self.synchronize();
+        self.membership.leave();
+    }
+}
+
+fn check_place(rank: usize, size: usize) -> Result<()> {
+    if size > Signature::MAX_RANKS {
+        return Err(Error::unsupported(format!(
+            "a communicator can have at most {} ranks",
+            Signature::MAX_RANKS
+        )));
+    }
+    if rank >= size {
+        return Err(Error::invalid_argument(format!(
+            "there is no rank {} among {size} ranks",
+            rank as isize
+        )));
+    }
+    Ok(())
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.membership.is_inherited() {
+            return;
+        }
+        if thread::panicking() {
+            self.abort();
+        }
+        if !self.aborted.load(Ordering::Relaxed) {
+            let _ = self.synchronize();
+            self.splits.wait();
+        }
+        self.membership.leave();
+        // SAFETY: neither is used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.agent);
+            ManuallyDrop::drop(&mut self.executor);
+        }
+        if self.resolved.gpu.is_some() {
+            allhands_cuda::Executor::settle();
+        }
+        info!(
+            Init,
+            "rank {} nranks {} on {} - Destroy COMPLETE",
+            self.rank(),
+            self.size(),
+            self.device()
+        );
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = f.debug_struct("Communicator");
+        text.field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("device", &self.device())
+            .finish_non_exhaustive()
+    }
+}

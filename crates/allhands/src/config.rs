@@ -1,0 +1,82 @@
+use std::fmt;
+
+use allhands_core::settings::{DeviceChoice, Settings};
+use allhands_cuda::Gpu;
+
+use crate::Result;
+
+/// Where a communicator's buffers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Device {
+    /// In ordinary memory.
+    Host,
+    /// On the NVIDIA GPU with this index.
+    Cuda(usize),
+}
+
+impl Device {
+    /// The calling thread's current GPU; or the host, if there is no GPU or `ALLHANDS_DEVICE=cpu`.
+    ///
+    /// A driver that is present but broken is an error.
+    pub fn current() -> Result<Self> {
+        match allhands_log::read_settings(&[])?.device {
+            DeviceChoice::Cpu => Ok(Self::Host),
+            DeviceChoice::Auto if Gpu::count()? == 0 => Ok(Self::Host),
+            _ => Ok(Self::Cuda(Gpu::current()?.map_or(0, |gpu| gpu.ordinal()))),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("host memory"),
+            Self::Cuda(ordinal) => write!(f, "GPU {ordinal}"),
+        }
+    }
+}
+
+/// How to make a communicator.
+#[derive(Clone, Debug)]
+pub struct Config {
+    device: Device,
+    defaults: Vec<(String, String)>,
+}
+
+/// A [`Config`] as it came out on the thread that gave it.
+#[derive(Clone)]
+pub(crate) struct Resolved {
+    pub(crate) config: Config,
+    pub(crate) settings: Settings,
+    pub(crate) gpu: Option<Gpu>,
+}
+
+impl Config {
+    /// The defaults for `device`.
+    pub fn new(device: Device) -> Self {
+        Self { device, defaults: Vec::new() }
+    }
+
+    /// Gives a value to a setting such as `NCCL_ALGO`. The environment and `nccl.conf` override it.
+    #[must_use]
+    pub fn set(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.defaults.retain(|(other, _)| other != name);
+        self.defaults.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// The device.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub(crate) fn resolve(&self) -> Result<Resolved> {
+        let settings = allhands_log::read_settings(&self.defaults)?;
+        let gpu = match self.device {
+            Device::Host => None,
+            Device::Cuda(ordinal) => Some(Gpu::open(ordinal)?),
+        };
+        Ok(Resolved { config: self.clone(), settings, gpu })
+    }
+}

@@ -1,0 +1,186 @@
+//! What NCCL's interface adds to a communicator: its states, and the objects that belong to it.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use allhands::{Communicator, Error, Pending, ReduceOp, Registration, Result, Scalar};
+use allhands_core::lock;
+
+use crate::outcome::Code;
+
+const BUILT_IN_OPS: [ReduceOp; 5] =
+    [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min, ReduceOp::Average];
+
+pub(crate) enum Origin {
+    Init(Pending<Communicator>),
+    Split(Pending<Option<Communicator>>),
+}
+
+pub(crate) struct Comm {
+    registrations: Mutex<BTreeMap<usize, Registration>>,
+    origin: Origin,
+    pub(crate) is_blocking: bool,
+    is_finalized: AtomicBool,
+    /// Whether a failure has been logged, as watchdogs ask again and again.
+    pub(crate) was_reported: AtomicBool,
+    /// The splits of a non-blocking communicator, which are polled on it.
+    children: Mutex<Vec<Arc<Comm>>>,
+    ops: Mutex<BTreeMap<c_int, Scalar>>,
+}
+
+/// A number that no other object of any communicator has, so that a stale one is caught.
+fn fresh_number() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(BUILT_IN_OPS.len());
+    NEXT.fetch_add(1, Relaxed)
+}
+
+impl Comm {
+    pub(crate) fn new(origin: Origin, is_blocking: bool) -> Arc<Self> {
+        let (registrations, is_finalized, was_reported, children, ops) = Default::default();
+        Arc::new(Self {
+            registrations,
+            origin,
+            is_blocking,
+            is_finalized,
+            was_reported,
+            children,
+            ops,
+        })
+    }
+
+    /// `None` while it is being made; then the communicator, which a split without a colour lacks.
+    #[inline]
+    fn poll(&self) -> Option<Result<Option<&Communicator>>> {
+        Some(match &self.origin {
+            Origin::Init(pending) => pending.poll()?.map(Some),
+            Origin::Split(pending) => pending.poll()?.map(Option::as_ref),
+        })
+    }
+
+    /// Waits until it has been made.
+    pub(crate) fn wait(&self) -> Result<()> {
+        match &self.origin {
+            Origin::Init(pending) => pending.wait().map(drop),
+            Origin::Split(pending) => pending.wait().map(drop),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn ready(&self) -> Result<&Communicator> {
+        self.poll().transpose()?.flatten().ok_or_else(|| {
+            Error::invalid_argument("the communicator is still being made: end the group, or poll ncclCommGetAsyncError")
+        })
+    }
+
+    /// The communicator, if it can take more work.
+    #[inline]
+    pub(crate) fn open(&self) -> Result<&Communicator> {
+        if self.is_finalized.load(Relaxed) {
+            return Err(Error::invalid_argument("the communicator was finalized"));
+        }
+        if !self.is_blocking && self.has_pending_children()? {
+            return Err(Error::invalid_argument(
+                "the communicator is being split: poll ncclCommGetAsyncError",
+            ));
+        }
+        self.ready()
+    }
+
+    /// What `ncclCommGetAsyncError` reports.
+    pub(crate) fn state(&self) -> Result<Code> {
+        let Some(communicator) = self.poll().transpose()?.flatten() else {
+            return Ok(Code::InProgress);
+        };
+        communicator.check()?;
+        let is_draining =
+            !self.is_blocking && self.is_finalized.load(Relaxed) && !communicator.is_idle()?;
+        // Again, as the last kernel may have failed since.
+        communicator.check()?;
+        Ok(if is_draining || self.has_pending_children()? {
+            Code::InProgress
+        } else {
+            Code::Success
+        })
+    }
+
+    pub(crate) fn adopt(&self, child: Arc<Comm>) {
+        lock(&self.children).push(child);
+    }
+
+    fn has_pending_children(&self) -> Result<bool> {
+        let mut children = lock(&self.children);
+        let made: Vec<_> =
+            children.extract_if(.., |child| matches!(child.poll(), Some(Ok(_)))).collect();
+        let pending = children
+            .iter()
+            .try_for_each(|child| child.poll().transpose().map(drop))
+            .map(|()| !children.is_empty());
+        // A child that was destroyed meanwhile goes here, which must not happen under the lock.
+        drop(children);
+        drop(made);
+        pending
+    }
+
+    /// Refuses further work.
+    pub(crate) fn finalize(&self) -> Result<()> {
+        self.open()?;
+        self.is_finalized.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Waits for the work that is queued, if it was ever made.
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.ready()?.synchronize()
+    }
+
+    pub(crate) fn abort(&self) {
+        match &self.origin {
+            Origin::Init(pending) => pending.abort(),
+            Origin::Split(pending) => pending.abort(),
+        }
+        if let Ok(communicator) = self.ready() {
+            communicator.abort();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn op(&self, code: c_int) -> Result<ReduceOp> {
+        let made = || lock(&self.ops).get(&code).copied().map(ReduceOp::PreMulSum);
+        BUILT_IN_OPS.get(code as usize).copied().or_else(made).ok_or_else(|| unknown_op(code))
+    }
+
+    pub(crate) fn add_op(&self, scalar: Scalar) -> c_int {
+        let mut ops = lock(&self.ops);
+        let mut codes = std::iter::repeat_with(|| fresh_number() as c_int & c_int::MAX);
+        let code = codes
+            .find(|code| *code as usize >= BUILT_IN_OPS.len() && !ops.contains_key(code))
+            .unwrap_or_default();
+        ops.insert(code, scalar);
+        code
+    }
+
+    pub(crate) fn remove_op(&self, code: c_int) -> Result<()> {
+        lock(&self.ops).remove(&code).map(drop).ok_or_else(|| unknown_op(code))
+    }
+
+    pub(crate) fn add_registration(&self, registration: Registration) -> usize {
+        let handle = fresh_number();
+        lock(&self.registrations).insert(handle, registration);
+        handle
+    }
+
+    pub(crate) fn remove_registration(&self, handle: usize) -> Result<()> {
+        let removed = lock(&self.registrations).remove(&handle).map(drop);
+        removed.ok_or_else(|| {
+            Error::invalid_usage(format!("{handle:#x} is not registered with this communicator"))
+        })
+    }
+}
+
+fn unknown_op(code: c_int) -> Error {
+    Error::invalid_argument(format!(
+        "{code} is not a reduction operation that was made for this communicator"
+    ))
+}

@@ -1,0 +1,118 @@
+//! The calls that move data, and the reduction operations that they take.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use allhands::Collective::{self, *};
+use allhands::{Call, Error, Result, Scalar};
+
+use crate::arguments::{Head, Out, data_type, null};
+use crate::comm::Comm;
+use crate::group::{self, Deferred};
+use crate::handles::Handle;
+use crate::outcome::Code;
+
+type Input = *const c_void;
+type Output = *mut c_void;
+type Stream = *mut c_void;
+
+const SUM: c_int = 0;
+const SCALAR_ON_DEVICE: c_int = 0;
+const SCALAR_ON_HOST: c_int = 1;
+
+#[inline]
+fn submit(comm: Arc<Comm>, call: Call<'static>) -> Result<Code> {
+    let communicator = comm.open()?;
+    if !group::is_open() {
+        return communicator.run(call).map(|()| Code::Success);
+    }
+    communicator.validate(&call)?;
+    group::submit([Deferred::Data(comm, call)])
+}
+
+/// # Safety
+/// As for `Call::raw_collective` and `Call::on_raw_stream`.
+#[inline]
+unsafe fn collective(
+    kind: Collective,
+    (input, output): (Input, Output),
+    (count, type_code, op, root): (usize, c_int, c_int, c_int),
+    (comm, stream): (Handle, Stream),
+) -> Result<Code> {
+    let comm = comm.get()?;
+    let (data_type, op) = (data_type(type_code)?, comm.op(op)?);
+    // SAFETY: the caller's promise.
+    submit(comm, unsafe {
+        Call::raw_collective(kind, input, output, count, data_type, op, root as usize)
+            .on_raw_stream(stream)
+    })
+}
+
+/// Exports each collective, and its form of NCCL 2.31 that takes a configuration.
+macro_rules! collectives {
+    ($($name:ident, $configured:ident($($argument:ident),*) = $kind:ident($op:expr, $root:expr);)*) => {
+        export! {$(
+            fn $name(input: Input, output: Output, count: usize, type_code: c_int, $($argument: c_int,)* comm: Handle, stream: Stream) {
+                // SAFETY: the C caller's promise.
+                unsafe { collective($kind, (input, output), (count, type_code, $op, $root), (comm, stream)) }
+            }
+
+            fn $configured(
+                input: Input, output: Output, count: usize, type_code: c_int, $($argument: c_int,)* comm: Handle, stream: Stream,
+                config: *const Head,
+            ) {
+                if !config.is_null() {
+                    return Err(Error::unsupported("allhands does not support a configuration for one call: pass NULL"));
+                }
+                // SAFETY: the C caller's promise.
+                unsafe { collective($kind, (input, output), (count, type_code, $op, $root), (comm, stream)) }
+            }
+        )*}
+    };
+}
+
+collectives! {
+    ncclAllReduce, ncclAllReduceConfig(op) = AllReduce(op, 0);
+    ncclReduce, ncclReduceConfig(op, root) = Reduce(op, root);
+    ncclBroadcast, ncclBroadcastConfig(root) = Broadcast(SUM, root);
+    ncclAllGather, ncclAllGatherConfig() = AllGather(SUM, 0);
+    ncclReduceScatter, ncclReduceScatterConfig(op) = ReduceScatter(op, 0);
+    ncclAlltoAll, ncclAlltoAllConfig() = AllToAll(SUM, 0);
+    ncclGather, ncclGatherConfig(root) = Gather(SUM, root);
+    ncclScatter, ncclScatterConfig(root) = Scatter(SUM, root);
+}
+
+export! {
+    fn ncclBcast(data: Output, count: usize, type_code: c_int, root: c_int, comm: Handle, stream: Stream) {
+        // SAFETY: the C caller's promise.
+        unsafe { collective(Broadcast, (data, data), (count, type_code, SUM, root), (comm, stream)) }
+    }
+
+    fn ncclSend(data: Input, count: usize, type_code: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        // SAFETY: the C caller's promise.
+        submit(comm.get()?, unsafe { Call::raw_send(data, count, data_type(type_code)?, peer as usize).on_raw_stream(stream) })
+    }
+
+    fn ncclRecv(data: Output, count: usize, type_code: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        // SAFETY: the C caller's promise.
+        submit(comm.get()?, unsafe { Call::raw_receive(data, count, data_type(type_code)?, peer as usize).on_raw_stream(stream) })
+    }
+
+    fn ncclRedOpCreatePreMulSum(op: Out<c_int>, scalar: *const u8, type_code: c_int, residence: c_int, comm: Handle) {
+        let (comm, op, data_type) = (comm.get()?, op.checked("op")?, data_type(type_code)?);
+        comm.ready()?;
+        op.set(comm.add_op(match residence {
+            _ if scalar.is_null() => return Err(null("scalar")),
+            // SAFETY: the C caller promises an element there whenever the operation runs.
+            SCALAR_ON_DEVICE => unsafe { Scalar::resident(data_type, scalar) },
+            // SAFETY: the C caller promises an element there now.
+            SCALAR_ON_HOST => Scalar::from_bits(data_type, unsafe { data_type.read(scalar) }),
+            _ => return Err(Error::invalid_argument(format!("{residence} is not a scalar residence"))),
+        }));
+        Ok(Code::Success)
+    }
+
+    fn ncclRedOpDestroy(op: c_int, comm: Handle) {
+        comm.get()?.remove_op(op).map(|()| Code::Success)
+    }
+}

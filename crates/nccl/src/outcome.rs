@@ -1,0 +1,96 @@
+//! Where an error shrinks to a code, and a panic is stopped.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Mutex, Once};
+
+use allhands::{Error, ErrorKind, Result};
+use allhands_core::lock;
+
+/// An `ncclResult_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) enum Code {
+    Success,
+    UnhandledCudaError,
+    SystemError,
+    InternalError,
+    InvalidArgument,
+    InvalidUsage,
+    RemoteError,
+    InProgress,
+}
+
+impl Code {
+    pub(crate) fn of(error: &Error) -> Self {
+        match error.kind() {
+            ErrorKind::Cuda => Self::UnhandledCudaError,
+            ErrorKind::System => Self::SystemError,
+            ErrorKind::InvalidArgument => Self::InvalidArgument,
+            ErrorKind::InvalidUsage | ErrorKind::Unsupported | ErrorKind::Aborted => {
+                Self::InvalidUsage
+            }
+            ErrorKind::Remote => Self::RemoteError,
+            _ => Self::InternalError,
+        }
+    }
+}
+
+/// C may keep the pointer for ever and on any thread, so this is one buffer that ends in a NUL.
+static LAST_ERROR: [AtomicU8; 1024] = [const { AtomicU8::new(0) }; 1024];
+
+/// Runs the body of an exported function.
+#[inline]
+pub(crate) fn guard(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
+    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Err(Error::internal(format!("allhands has a bug: {}", text.unwrap_or("it panicked"))))
+    });
+    outcome.unwrap_or_else(|error| {
+        crate::group::spoil(&error);
+        report(function, &error)
+    })
+}
+
+/// Logs `error`, keeps it for `ncclGetLastError`, and returns its code.
+#[cold]
+pub(crate) fn report(function: &str, error: &Error) -> Code {
+    static START_LOGGING: Once = Once::new();
+    START_LOGGING.call_once(|| drop(allhands_log::read_settings(&[])));
+    allhands_log::warn(function, error);
+    remember(function, error);
+    Code::of(error)
+}
+
+pub(crate) fn remember(function: &str, error: &Error) {
+    static WRITING: Mutex<()> = Mutex::new(());
+    let (_writing, text) = (lock(&WRITING), format!("{function}: {error}"));
+    let bytes = text[..text.floor_char_boundary(LAST_ERROR.len() - 1)].bytes().chain([0]);
+    LAST_ERROR.iter().zip(bytes).for_each(|(cell, byte)| cell.store(byte, Ordering::Relaxed));
+}
+
+const DESCRIPTIONS: [&CStr; 9] = [
+    c"no error",
+    c"a CUDA call failed (see ncclGetLastError, or set NCCL_DEBUG=WARN)",
+    c"a system call failed (see ncclGetLastError, or set NCCL_DEBUG=WARN)",
+    c"internal error in allhands (please report it, with ncclGetLastError)",
+    c"invalid argument (see ncclGetLastError, or set NCCL_DEBUG=WARN)",
+    c"invalid usage (see ncclGetLastError, or set NCCL_DEBUG=WARN)",
+    c"another rank failed or ended (see ncclGetLastError, or set NCCL_DEBUG=WARN)",
+    c"the operation is in progress",
+    c"timeout",
+];
+
+export_plain! {
+    fn ncclGetErrorString(code: c_int) -> *const c_char {
+        DESCRIPTIONS.get(code as usize).unwrap_or(&c"unknown result code").as_ptr()
+    }
+
+    fn ncclGetLastError(_comm: *mut c_void) -> *const c_char {
+        LAST_ERROR.as_ptr().cast()
+    }
+}
