@@ -227,6 +227,9 @@ impl Communicator {
         }
         self.aborted.store(true, Ordering::Relaxed);
         self.splits.abort();
+        if let Executor::Cuda(executor) = &*self.executor {
+            executor.abort();
+        }
         // Peers may take this rank for gone only once its kernels can do no more for them.
         let _ = self.synchronize();
         self.membership.leave();
@@ -254,10 +257,9 @@ impl Drop for Communicator {
         if self.membership.is_inherited() {
             return;
         }
-        if thread::panicking() {
+        if thread::panicking() || self.aborted.load(Ordering::Relaxed) {
             self.abort();
-        }
-        if !self.aborted.load(Ordering::Relaxed) {
+        } else {
             let _ = self.synchronize();
             self.splits.wait();
         }

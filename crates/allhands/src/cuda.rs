@@ -15,7 +15,7 @@
 //! communicator.run(Call::all_reduce_in_place(&mut data, ReduceOp::Sum).on(&stream))?;
 //! let sums = data.to_vec(&stream)?;
 //! communicator.check()?;
-//! # allhands::Result::Ok(())
+//! # Ok::<(), allhands::Error>(())
 //! ```
 
 use std::ffi::c_void;

@@ -20,7 +20,7 @@ use crate::{Call, Communicator, Result};
 /// group.add(&ranks[1], Call::receive(&mut inbox, 0))?;
 /// group.run()?;
 /// assert_eq!(inbox, [1, 2, 3]);
-/// # allhands::Result::Ok(())
+/// # Ok::<(), allhands::Error>(())
 /// ```
 #[derive(Default)]
 #[must_use = "a group does nothing until it is run"]

@@ -12,13 +12,13 @@
 //!         let communicator = Communicator::new(&id, rank, 3, &Config::new(Device::Host))?;
 //!         let mut gradients = vec![rank as f32; 1024];
 //!         communicator.all_reduce_in_place(&mut gradients, ReduceOp::Sum)?;
-//!         allhands::Result::Ok(gradients)
+//!         Ok::<_, allhands::Error>(gradients)
 //!     })
 //! });
 //! for rank in ranks {
 //!     assert_eq!(rank.join().unwrap()?, [3.0; 1024]);
 //! }
-//! # allhands::Result::Ok(())
+//! # Ok::<(), allhands::Error>(())
 //! ```
 //!
 //! On host memory a call has finished when it returns. On a GPU it is queued on a stream: see

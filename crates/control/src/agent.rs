@@ -46,7 +46,7 @@ struct Envelope {
 enum Body {
     Import { key: u64, handle: Vec<u8>, reply_to: Address },
     Imported(Option<usize>),
-    Forget { key: u64 },
+    Forget(Vec<u64>),
 }
 
 /// The running thread. Dropping it ends the thread.
@@ -87,6 +87,9 @@ impl Drop for Agent {
 }
 
 impl Membership {
+    /// The most keys that one [`withdraw`](Self::withdraw) takes.
+    pub const WITHDRAWALS: usize = 40;
+
     /// Asks the ranks of other processes to map a buffer. Returns where each did, or `None` unless
     /// all did; ranks of this process get 0.
     pub fn export(
@@ -115,14 +118,17 @@ impl Membership {
         };
         let addresses: Option<_> = (0..self.ranks()).map(ask).collect();
         if addresses.is_none() {
-            self.withdraw(key);
+            self.withdraw(&[key]);
         }
         addresses
     }
 
-    /// Tells the ranks of other processes to unmap a buffer. It does not wait for them.
-    pub fn withdraw(&self, key: u64) {
-        let request = self.seal(Body::Forget { key });
+    /// Tells the ranks of other processes to unmap buffers. It does not wait for them.
+    pub fn withdraw(&self, keys: &[u64]) {
+        if keys.is_empty() {
+            return;
+        }
+        let request = self.seal(Body::Forget(keys.into()));
         for peer in (0..self.ranks()).filter(|&peer| !self.is_sibling(peer) && !self.is_gone(peer))
         {
             let _ = self.mailbox.send(self.cards()[peer].mailbox, &request, None);
@@ -140,7 +146,7 @@ impl Membership {
                 let _ =
                     self.mailbox.send(reply_to, &self.seal(Body::Imported(imported.ok())), None);
             }
-            Body::Forget { key } => attendant.forget(from, key),
+            Body::Forget(keys) => keys.into_iter().for_each(|key| attendant.forget(from, key)),
             Body::Imported(_) => {}
         }
     }

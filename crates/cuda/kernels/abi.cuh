@@ -131,7 +131,7 @@ static_assert(sizeof(PlanArguments) == 448);
 struct Transfer {
     char* buffer;
     u64 bytes;
-    u64 signature;
+    u64 signature;  // for a send to this rank itself, the address of its receive
     u32 tile_bytes;
     u16 queue;  // the transfers of one peer and direction share one
     u8 peer;

@@ -21,6 +21,8 @@ struct Greeting {
 
     INLINE Line* outgoing() const { return port(comm, threadIdx.x, comm.rank)->greetings[number % 2]; }
 
+    INLINE const Line* incoming() const { return port(comm, comm.rank, threadIdx.x)->greetings[number % 2]; }
+
     // A null `offer.input` says that this rank offers nothing.
     INLINE void send(Buffers offer) const {
         if (!has_peer()) return;
@@ -37,7 +39,7 @@ struct Greeting {
         const u32 peer = threadIdx.x;
         if (peer == comm.rank) factors[peer] = own_factor();
         if (!has_peer()) return true;
-        const Line* from = port(comm, comm.rank, peer)->greetings[number % 2];
+        const Line* from = incoming();
         Line heard[4];
         const auto complete = [&] {
             bool all = true;

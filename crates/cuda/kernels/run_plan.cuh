@@ -79,19 +79,53 @@ INLINE void run_moves(const PlanArguments& arguments, u32 width) {
     }
 }
 
-// The exit barrier of a direct plan. A rank that `has_failed` takes back its offer, and then still
-// gives peers that have taken it some time to finish.
-INLINE void part(const Greeting& greeting, bool has_failed) {
-    if (!greeting.has_peer()) return;
+// Whether this thread's peer still stands by its offer. If not, what was read from it may be junk.
+INLINE bool offer_stands(const Greeting& greeting) {
+    if (!greeting.has_peer() || value_of(load_line(greeting.incoming() + OFFERED_INPUT))) return true;
+    fail(greeting.comm.counters, greeting.comm.status, DEPARTURE, threadIdx.x);
+    return false;
+}
+
+// The exit barrier of a direct plan. Returns false on failure.
+INLINE bool part(const Greeting& greeting) {
+    if (!greeting.has_peer()) return true;
     const Comm& comm = greeting.comm;
-    const u64* parted = &port(comm, comm.rank, threadIdx.x)->parted;
-    if (!has_failed) {
-        store_release(&port(comm, threadIdx.x, comm.rank)->parted, greeting.number);
-        if (wait_to_reach(comm, threadIdx.x, parted, greeting.number)) return;
-    }
+    const u32 peer = threadIdx.x;
+    store_release(&port(comm, peer, comm.rank)->parted, greeting.number);
+    return wait_to_reach(comm, peer, &port(comm, comm.rank, peer)->parted, greeting.number) && offer_stands(greeting);
+}
+
+// Takes back a failed rank's offer, and gives the peers that took it time to notice or to finish.
+INLINE void retract(const Greeting& greeting) {
+    if (!greeting.has_peer()) return;
     store_line(greeting.outgoing() + OFFERED_INPUT, 0, greeting.number);
+    const u64* parted = &port(greeting.comm, greeting.comm.rank, threadIdx.x)->parted;
     const u64 deadline = nanoseconds() + GRACE_NANOSECONDS;
     while (load_acquire(parted) < greeting.number && nanoseconds() < deadline) {}
+}
+
+// All that follows the greeting. Returns false on failure, in every thread alike.
+INLINE bool run(const PlanArguments& arguments, const Greeting& greeting) {
+    // A rank that offers nothing knows that the call is staged, and need not hear first.
+    bool has_heard = arguments.hears_first;
+    if (has_heard && any_failed(!greeting.hear(factors, buffers))) return false;
+    const bool is_direct = arguments.offers && __syncthreads_and(!greeting.has_peer() || buffers[threadIdx.x].input);
+
+    const Program& program = is_direct ? arguments.direct : arguments.staged;
+    for (u32 iteration = 0; iteration < program.iterations; iteration++) {
+        for (u32 step = 0; step < program.steps; step++) {
+            Duty duty;
+            const bool is_retracted = is_direct && iteration > 0 && !offer_stands(greeting);
+            if (any_failed(!duty.prepare(arguments, program, iteration, step) || is_retracted)) return false;
+            run_moves(arguments, program.width);
+            __syncthreads();
+            duty.signal(arguments.comm);
+            // Also a barrier, as the next step may give a link to another thread.
+            if (any_failed(!has_heard && !greeting.hear(factors, nullptr))) return false;
+            has_heard = true;
+        }
+    }
+    return !is_direct || !any_failed(!part(greeting));
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void run_plan(const __grid_constant__ PlanArguments arguments) {
@@ -103,29 +137,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void run_plan(const __grid_c
     if (threadIdx.x == 0) buffers[comm.rank] = {arguments.call.input, arguments.call.output};
     if (any_failed(load_relaxed(&comm.counters->failed))) return;
 
-    // A rank that offers nothing knows that the call is staged, and need not hear first.
     greeting.send(arguments.offers ? arguments.offered[threadIdx.x % DIRECT_RANKS] : Buffers{});
-    bool has_heard = arguments.hears_first, is_direct = false;
-    if (has_heard && any_failed(!greeting.hear(factors, buffers))) {
-        if (arguments.offers) part(greeting, true);
+    if (!run(arguments, greeting)) {
+        if (arguments.offers) retract(greeting);
         return;
     }
-    if (arguments.offers) is_direct = __syncthreads_and(!greeting.has_peer() || buffers[threadIdx.x].input);
-
-    const Program& program = is_direct ? arguments.direct : arguments.staged;
-    for (u32 iteration = 0; iteration < program.iterations; iteration++) {
-        for (u32 step = 0; step < program.steps; step++) {
-            Duty duty;
-            if (any_failed(!duty.prepare(arguments, program, iteration, step))) return;
-            run_moves(arguments, program.width);
-            __syncthreads();
-            duty.signal(comm);
-            // The next step may give a link to another thread.
-            if (any_failed(!has_heard && !greeting.hear(factors, nullptr))) return;
-            has_heard = true;
-        }
-    }
-    if (is_direct) part(greeting, false);
     if (keeps_count) saved_messages[threadIdx.x] = (&messages[0][0][0])[threadIdx.x];
     greeting.count();
 }

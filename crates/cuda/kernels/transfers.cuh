@@ -9,8 +9,12 @@
 // Thread 0's part before a tile is copied. Returns false on failure.
 INLINE bool prepare_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 message, u64 offset) {
     const u32 peer = transfer.peer;
-    const StripePort* own = stripe_port(comm, comm.rank, peer, stripe);
     addresses[!transfer.sends] = transfer.buffer + offset;
+    if (peer == comm.rank) {
+        addresses[1] = reinterpret_cast<char*>(transfer.signature) + offset;
+        return true;
+    }
+    const StripePort* own = stripe_port(comm, comm.rank, peer, stripe);
     if (transfer.sends) {
         addresses[1] = stripe_tile(comm, peer, comm.rank, stripe, message);
         if (!wait_to_reach(comm, peer, &own->consumed, max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH)) return false;
@@ -30,7 +34,7 @@ INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u6
     if (any_failed(threadIdx.x == 0 && !prepare_tile(comm, transfer, stripe, message, offset))) return false;
     copy({0, 1, 1, u32(min(u64(transfer.tile_bytes), transfer.bytes - offset)), threadIdx.x / WARP});
     __syncthreads();
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == 0 && transfer.peer != comm.rank) {
         StripePort* theirs = stripe_port(comm, transfer.peer, comm.rank, stripe);
         if (transfer.sends) store_release(&theirs->arrived, message + 1);
         else store_relaxed(&theirs->consumed, message + 1);

@@ -17,7 +17,8 @@ pub(crate) struct Arenas {
     pub(crate) addresses: Vec<usize>,
     /// Whether a rank of this process is in another context.
     pub(crate) spans_contexts: bool,
-    /// An arena lasts until every rank that writes to it has let go, so any may leave first.
+    /// Any rank may leave first: siblings hold its arena here, and the driver keeps the memory for
+    /// as long as another process has it mapped.
     holds: Vec<Arc<dyn Any + Send + Sync>>,
 }
 

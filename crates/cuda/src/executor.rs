@@ -1,6 +1,5 @@
 //! A rank's executor: its life, its failures and its registrations.
 
-use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
@@ -32,8 +31,6 @@ pub struct Executor {
     pub(crate) queue: Mutex<Queue>,
     /// Keys on their way to the registry, whose lock a stuck launch may hold.
     deregistered: Mutex<Vec<u64>>,
-    /// The buffers of peers that this rank has mapped, by owner and key.
-    imports: Mutex<BTreeMap<(usize, u64), Buried<ImportedMemory>>>,
 }
 
 impl Executor {
@@ -68,7 +65,7 @@ impl Executor {
             policy: Policy::new(settings, layout.crossovers(), ranks),
             queue: Mutex::new(Queue::new(launcher, &resources, settings.graph_mixing)?),
             deregistered: Mutex::default(),
-            imports: Mutex::default(),
+
             resources,
         })
     }
@@ -160,14 +157,14 @@ impl Executor {
     /// Has peers unmap deregistered buffers, once no queued work or graph can use them.
     fn withdraw_deregistered(&self) {
         let Ok(mut queue) = self.queue.try_lock() else { return };
-        let Queue { launcher: Launcher { registry, .. }, order, .. } = &mut *queue;
+        let registry = &mut queue.launcher.registry;
         std::mem::take(&mut *lock(&self.deregistered))
             .into_iter()
             .for_each(|key| registry.deregister(key));
-        if registry.has_retired() && !order.has_live_graphs() && self.is_idle().unwrap_or(true) {
-            let retired = registry.take_retired();
+        if registry.has_retired() && self.is_idle().unwrap_or(true) {
+            let retired = registry.take_retired(Membership::WITHDRAWALS);
             drop(queue);
-            retired.into_iter().for_each(|key| self.membership.withdraw(key));
+            self.membership.withdraw(&retired);
         }
     }
 }
@@ -176,12 +173,12 @@ impl Attendant for Executor {
     fn import(&self, owner: usize, key: u64, handle: &[u8], _: Option<OwnedFd>) -> Result<usize> {
         let imported = ImportedMemory::open(self.resources.gpu, handle)?;
         let address = imported.address;
-        lock(&self.imports).insert((owner, key), Buried::new(imported));
+        lock(&self.resources.imports).insert((owner, key), Buried::new(imported));
         Ok(address)
     }
 
     fn forget(&self, owner: usize, key: u64) {
-        lock(&self.imports).remove(&(owner, key));
+        lock(&self.resources.imports).remove(&(owner, key));
     }
 
     /// Carries news between the kernels and the other ranks.

@@ -8,6 +8,7 @@ use std::sync::{Arc, MutexGuard};
 use allhands_core::{Error, Kind, Request, Result, lock};
 use allhands_sys::cuda::Handle;
 
+use crate::abi::INLINE_TRANSFERS;
 use crate::launcher::Launcher;
 use crate::order::{Capturing, Order, capturing};
 use crate::resources::Resources;
@@ -113,6 +114,10 @@ impl<'a> Batch<'a> {
     unsafe fn new(executor: &'a Executor, requests: &'a [Request], forks: bool) -> Result<Self> {
         let (gpu, mut queue) = (&executor.resources.gpu, lock(&executor.queue));
         executor.check()?;
+        if requests.len() > INLINE_TRANSFERS {
+            // Now, because allocating may wait for a sibling's kernel once that is launched.
+            executor.resources.transfer_list(requests.len())?;
+        }
         let stream = match &queue.own_stream {
             _ if !forks => requests[0].stream,
             Some(own) => own.handle(),
@@ -162,8 +167,10 @@ impl<'a> Batch<'a> {
         };
         let choice =
             self.executor.policy.choose(*collective, request.data_type, request.block_bytes())?;
+        let Queue { launcher, order, .. } = &mut *self.queue;
+        let graph = self.capturing.map(|capturing| order.life_of(capturing));
         // SAFETY: the request is valid.
-        unsafe { self.queue.launcher.collective(*collective, request, choice, self.stream) }
+        unsafe { launcher.collective(*collective, request, choice, self.stream, graph) }
     }
 
     #[inline]

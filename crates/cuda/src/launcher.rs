@@ -5,7 +5,7 @@ use std::sync::Arc;
 use allhands_control::Membership;
 use allhands_core::settings::{Protocol, Settings};
 use allhands_core::{
-    Collective, Kind, Party, Pattern, Request, Result, ScalarValue, Signature, self_copies,
+    Collective, Error, Kind, Party, Pattern, Request, Result, ScalarValue, Signature, self_copies,
 };
 use allhands_plan::{Algorithm, Choice};
 use allhands_sys::cuda::Handle;
@@ -13,11 +13,12 @@ use allhands_sys::cuda::Handle;
 use crate::abi::{self, INLINE_TRANSFERS, STAGED_TRANSFERS, THREADS};
 use crate::kernels::{Grid, argument};
 use crate::lowering::Programs;
+use crate::order::GraphLife;
 use crate::registry::Registry;
 use crate::resources::Resources;
 
-/// A direct plan needs no slots, so its tile is bounded only by the kernel's 32-bit offsets.
-const DIRECT_TILE: usize = 1 << 30;
+/// A direct plan has no slots. Between tiles it looks whether a peer has taken its buffers back.
+const DIRECT_TILE: usize = 1 << 20;
 
 pub(crate) struct Launcher {
     membership: Arc<Membership>,
@@ -55,11 +56,12 @@ impl Launcher {
     /// a stream, and the GPU's context must be current.
     #[inline]
     pub(crate) unsafe fn collective(
-        &self,
+        &mut self,
         collective: Collective,
         request: &Request,
         choice: Choice,
         stream: Handle,
+        graph: Option<&GraphLife>,
     ) -> Result<()> {
         let Resources { kernels, layout, comm, operands, .. } = &*self.resources;
         let (pattern, ranks) = (Pattern::of(collective), self.membership.ranks());
@@ -87,7 +89,9 @@ impl Launcher {
             hears_first: staged.receives_first.into(),
             ..abi::PlanArguments::default()
         };
-        if let Some(offered) = choice.try_direct.then(|| self.registry.offer(request)).flatten() {
+        if let Some(offered) =
+            choice.try_direct.then(|| self.registry.offer(request, graph)).flatten()
+        {
             let direct = self.programs.get(collective, Algorithm::Direct, request.root);
             arguments.direct = direct.program(*operands, call.bytes, blocks, DIRECT_TILE);
             (arguments.offers, arguments.hears_first, arguments.offered) = (1, 1, offered);
@@ -107,17 +111,13 @@ impl Launcher {
     /// # Safety
     /// As for [`collective`](Self::collective).
     pub(crate) unsafe fn transfers(&mut self, requests: &[Request], stream: Handle) -> Result<()> {
-        for (from, to, bytes) in self_copies(requests, self.membership.rank())? {
-            if from != to && bytes > 0 {
-                // SAFETY: the caller's promise.
-                unsafe { cu!(self.resources.gpu.driver, cuMemcpyAsync(to, from, bytes, stream)) }?;
-            }
-        }
-        let (queues, stripes) = self.list_transfers(requests);
-        if queues == 0 {
-            return Ok(());
-        }
+        let (queues, stripes) = self.list_transfers(requests)?;
         let Resources { kernels, layout, comm, .. } = &*self.resources;
+        if queues > layout.most_queues {
+            return Err(Error::unsupported(format!(
+                "too many ranks share a GPU for {queues} sends and receives to run at once"
+            )));
+        }
         let blocks_per_queue = (layout.blocks / queues).clamp(1, stripes);
         let mut arguments = abi::TransferArguments {
             comm: *comm,
@@ -139,32 +139,46 @@ impl Launcher {
     }
 
     /// Fills `self.transfers`, and returns the number of queues and the most stripes that any uses.
-    fn list_transfers(&mut self, requests: &[Request]) -> (usize, usize) {
+    fn list_transfers(&mut self, requests: &[Request]) -> Result<(usize, usize)> {
         let (layout, rank) = (&self.resources.layout, self.membership.rank());
         let (mut queue_of, mut queues, mut stripes) = ([[None; 2]; abi::MAX_RANKS], 0, 1);
         self.transfers.clear();
-        for request in requests.iter().filter(|request| request.is_transfer_with_peer(rank)) {
-            self.membership.record(Signature::of(request));
-            let (sends, bytes) = (request.kind == Kind::Send, request.block_bytes());
-            let queue = *queue_of[request.root][usize::from(sends)].get_or_insert(queues);
+        let mut add = |peer: usize, sends: bool, buffer, bytes, signature| {
+            let queue = *queue_of[peer][usize::from(sends)].get_or_insert(queues);
             let tile = layout.transfer_tile(bytes);
             (queues, stripes) = (queues.max(queue + 1), stripes.max(bytes.div_ceil(tile)));
+            let (tile_bytes, peer) = (tile as u32, peer as u8);
             self.transfers.push(abi::Transfer {
-                buffer: if sends { request.input } else { request.output },
+                buffer,
                 bytes,
-                signature: Signature::of_transfer(request, rank).0,
-                tile_bytes: tile as u32,
+                signature,
+                tile_bytes,
                 queue,
-                peer: request.root as u8,
+                peer,
                 sends,
             });
+        };
+        for (from, to, bytes) in self_copies(requests, rank)? {
+            add(rank, true, from, bytes, to as u64);
         }
-        (queues.into(), stripes.min(layout.stripes))
+        for request in requests.iter().filter(|request| request.is_transfer_with_peer(rank)) {
+            self.membership.record(Signature::of(request));
+            let sends = request.kind == Kind::Send;
+            let buffer = if sends { request.input } else { request.output };
+            add(
+                request.root,
+                sends,
+                buffer,
+                request.block_bytes(),
+                Signature::of_transfer(request, rank).0,
+            );
+        }
+        Ok((queues.into(), stripes.min(layout.stripes)))
     }
 
     /// Queues writing `self.transfers` to the GPU, and returns their address there.
     unsafe fn stage_transfers(&self, stream: Handle) -> Result<usize> {
-        let list = self.resources.transfer_list(size_of_val(&self.transfers[..]))?;
+        let list = self.resources.transfer_list(self.transfers.len())?;
         for (index, piece) in self.transfers.chunks(STAGED_TRANSFERS).enumerate() {
             let list = list + index * STAGED_TRANSFERS * size_of::<abi::Transfer>();
             let mut arguments =

@@ -47,6 +47,8 @@ pub(crate) struct Layout {
     pub(crate) path: Path,
     pub(crate) blocks: usize,
     pub(crate) fewest_blocks: usize,
+    /// A queue of transfers needs a block, and two of those fit on a multiprocessor.
+    pub(crate) most_queues: usize,
     pub(crate) tile_bytes: usize,
     pub(crate) stripes: usize,
     stripe_tile_bytes: usize,
@@ -69,6 +71,7 @@ impl Layout {
             path,
             blocks,
             fewest_blocks: bounds.fewest.min(blocks),
+            most_queues: 2 * bounds.resident,
             tile_bytes: share(
                 2 * budget,
                 blocks * peers * LANES * LINK_DEPTH,

@@ -59,9 +59,12 @@ pub(crate) unsafe fn capturing(
 /// What a graph holds on to: the communicator's memory outlives it, though not the communicator.
 type GraphHold = Arc<Arc<Resources>>;
 
+/// Has strong references while a graph, or a replay of it, exists.
+pub(crate) type GraphLife = Weak<Arc<Resources>>;
+
 struct Capture {
     id: u64,
-    hold: Weak<Arc<Resources>>,
+    hold: GraphLife,
     last_stream: Handle,
     /// Our last kernel in the graph, and the node that records the event after it.
     last_node: Handle,
@@ -88,8 +91,14 @@ impl Order {
         }
     }
 
-    pub(crate) fn has_live_graphs(&self) -> bool {
-        self.captures.iter().any(|capture| capture.hold.strong_count() > 0)
+    /// The life of the graph that is being captured, once [`before`](Self::before) has seen it.
+    pub(crate) fn life_of(&self, capturing: Capturing) -> &GraphLife {
+        &self
+            .captures
+            .iter()
+            .rfind(|capture| capture.id == capturing.id)
+            .expect("`before` added it")
+            .hold
     }
 
     /// Makes `stream` wait for the earlier work.
@@ -160,7 +169,7 @@ impl Order {
             let earlier = capture.last_node;
             self::capturing(gpu, stream, Some(&mut capture.last_node))?;
             capture.last_stream = stream;
-            if !self.mixes_graphs || capture.last_node == earlier {
+            if capture.last_node == earlier {
                 Ok(())
             } else if capture.record_node == 0 {
                 cu!(

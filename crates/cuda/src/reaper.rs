@@ -3,6 +3,7 @@
 //! Freeing waits for the whole GPU. Done at once, it could wait for another communicator's kernel
 //! that is itself waiting for something that the freeing thread has yet to launch.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
@@ -17,12 +18,12 @@ const PATIENCE: Duration = Duration::from_millis(500);
 struct State {
     /// For each communicator, the event that follows its latest work.
     watched: Vec<Weak<Event>>,
-    buried: Vec<Box<dyn Send>>,
+    buried: VecDeque<Box<dyn Send>>,
     is_running: bool,
 }
 
 static STATE: Mutex<State> =
-    Mutex::new(State { watched: Vec::new(), buried: Vec::new(), is_running: false });
+    Mutex::new(State { watched: Vec::new(), buried: VecDeque::new(), is_running: false });
 static FINISHED: Condvar = Condvar::new();
 
 pub(crate) fn watch(latest_work: &Arc<Event>) {
@@ -34,7 +35,7 @@ pub(crate) fn watch(latest_work: &Arc<Event>) {
 /// Drops `thing` when that is safe. It makes no CUDA call, so the driver's callbacks may use it.
 pub(crate) fn bury(thing: impl Send + 'static) {
     let mut state = lock(&STATE);
-    state.buried.push(Box::new(thing));
+    state.buried.push_back(Box::new(thing));
     if !state.is_running {
         // Without a thread the things wait for the next burial.
         state.is_running = allhands_control::spawn("allhands-reaper", reap).is_ok();
@@ -60,7 +61,7 @@ fn is_quiet() -> bool {
 fn reap() {
     loop {
         let mut state = lock(&STATE);
-        let Some(thing) = state.buried.pop() else {
+        let Some(thing) = state.buried.pop_front() else {
             state.is_running = false;
             return FINISHED.notify_all();
         };

@@ -1,5 +1,6 @@
 //! Which of a rank's buffers its peers can reach, and at what addresses.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use allhands_log::info;
 use crate::abi::{Buffers, DIRECT_RANKS};
 use crate::layout::Path;
 use crate::memory::{self, provenance};
+use crate::order::GraphLife;
 use crate::resources::Resources;
 
 /// Stands for a buffer that the call does not use, as a null input means "no offer".
@@ -22,6 +24,9 @@ struct Export {
     buffer_id: u64,
     /// Where each rank sees it; 0 for ranks of this process.
     addresses: Vec<usize>,
+    registrations: usize,
+    /// The graphs whose replays offer it.
+    graphs: RefCell<Vec<GraphLife>>,
 }
 
 pub(crate) struct Registry {
@@ -30,10 +35,10 @@ pub(crate) struct Registry {
     may_offer: bool,
     is_alone: bool,
     last_key: u64,
-    /// By the allocation's address, with the number of registrations within it.
-    exports: BTreeMap<usize, (Export, usize)>,
+    /// By the allocation's address.
+    exports: BTreeMap<usize, Export>,
     /// Exports that are no longer registered, but that queued work may still use.
-    retired: Vec<u64>,
+    retired: Vec<Export>,
 }
 
 impl Registry {
@@ -75,10 +80,10 @@ impl Registry {
         // SAFETY: both are valid places for the results, and the driver checks `address`.
         unsafe { cu!(gpu.driver, cuMemGetAddressRange(&mut start, &mut bytes, address)) }?;
         let buffer_id = provenance(&gpu, start).buffer_id;
-        if let Some((export, users)) =
-            self.exports.get_mut(&start).filter(|(export, _)| export.buffer_id == buffer_id)
+        if let Some(export) =
+            self.exports.get_mut(&start).filter(|export| export.buffer_id == buffer_id)
         {
-            *users += 1;
+            export.registrations += 1;
             return Ok(Some(export.key));
         }
         self.last_key += 1;
@@ -87,54 +92,83 @@ impl Registry {
         else {
             return Ok(None);
         };
-        let replaced = self.exports.insert(start, (Export { key, bytes, buffer_id, addresses }, 1));
-        self.retired.extend(replaced.map(|(export, _)| export.key));
+        let export = Export {
+            key,
+            bytes,
+            buffer_id,
+            addresses,
+            registrations: 1,
+            graphs: RefCell::default(),
+        };
+        self.retired.extend(self.exports.insert(start, export));
         info!(Reg, "REG: peers have mapped {bytes} bytes at {start:#x}");
         Ok(Some(key))
     }
 
     pub(crate) fn deregister(&mut self, key: u64) {
-        self.exports.retain(|_, (export, users)| {
-            *users -= usize::from(export.key == key);
-            self.retired.extend((*users == 0).then_some(key));
-            *users > 0
-        });
+        self.retired.extend(
+            self.exports
+                .extract_if(.., |_, export| {
+                    export.registrations -= usize::from(export.key == key);
+                    export.registrations == 0
+                })
+                .map(|(_, export)| export),
+        );
     }
 
     pub(crate) fn has_retired(&self) -> bool {
         !self.retired.is_empty()
     }
 
-    /// The keys of the retired exports. Call it only when no work can use them any more.
-    pub(crate) fn take_retired(&mut self) -> Vec<u64> {
-        std::mem::take(&mut self.retired)
+    /// Up to `most` keys of retired exports that no graph uses. Call it only when nothing is queued.
+    pub(crate) fn take_retired(&mut self, most: usize) -> Vec<u64> {
+        let is_unused = |export: &mut Export| {
+            export.graphs.get_mut().iter().all(|life| life.strong_count() == 0)
+        };
+        self.retired.extract_if(.., is_unused).take(most).map(|export| export.key).collect()
     }
 
     /// The request's buffers as each rank sees them, if all can reach them. The GPU's context must
     /// be current.
-    pub(crate) fn offer(&self, request: &Request) -> Option<[Buffers; DIRECT_RANKS]> {
+    pub(crate) fn offer(
+        &self,
+        request: &Request,
+        graph: Option<&GraphLife>,
+    ) -> Option<[Buffers; DIRECT_RANKS]> {
         if !self.may_offer || !request.allows_direct_access() {
             return None;
         }
         let ranks = self.membership.ranks();
         let extents = request.extents(self.membership.rank(), ranks);
-        let (input, output) =
-            (self.locate(request.input, extents.0)?, self.locate(request.output, extents.1)?);
+        let (input, output) = (
+            self.locate(request.input, extents.0, graph)?,
+            self.locate(request.output, extents.1, graph)?,
+        );
         Some(std::array::from_fn(|rank| Buffers {
             input: input(rank % ranks),
             output: output(rank % ranks),
         }))
     }
 
-    fn locate(&self, address: usize, bytes: usize) -> Option<impl Fn(usize) -> usize> {
+    fn locate(
+        &self,
+        address: usize,
+        bytes: usize,
+        graph: Option<&GraphLife>,
+    ) -> Option<impl Fn(usize) -> usize> {
         let gpu = &self.resources.gpu;
         let exported = if bytes == 0 || self.is_alone {
             None
         } else {
-            let (start, (export, _)) = self.exports.range(..=address).next_back()?;
+            let (start, export) = self.exports.range(..=address).next_back()?;
             // The allocation may have been freed while registered, and its address reused.
             let holds = address - start + bytes <= export.bytes
                 && provenance(gpu, address).buffer_id == export.buffer_id;
+            if let Some(graph) = graph {
+                let mut graphs = export.graphs.borrow_mut();
+                graphs.retain(|other| other.strong_count() > 0 && !other.ptr_eq(graph));
+                graphs.push(graph.clone());
+            }
             Some(holds.then_some((&export.addresses, address - start))?)
         };
         if bytes > 0 && self.resources.arenas.spans_contexts && !provenance(gpu, address).is_plain {

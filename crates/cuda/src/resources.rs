@@ -1,5 +1,6 @@
 //! All that a rank's kernels use, set up and proved before the first call.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,7 +16,7 @@ use crate::abi::{self, COUNTERS_BYTES, Operand, Status};
 use crate::arenas::Arenas;
 use crate::kernels::{Grid, Kernels, argument};
 use crate::layout::{Blocks, Layout, Path};
-use crate::memory::{DeviceMemory, PinnedMemory};
+use crate::memory::{DeviceMemory, ImportedMemory, PinnedMemory};
 use crate::reaper::{self, Buried};
 use crate::stream::Event;
 use crate::{Gpu, Stream};
@@ -41,8 +42,11 @@ pub(crate) struct Resources {
     pub(crate) comm: abi::Comm,
     /// The address of the lowered plans.
     pub(crate) operands: usize,
-    /// Follows the rank's latest work, whatever stream or graph that was in.
-    pub(crate) latest_work: Arc<Event>,
+    /// Follows the rank's latest work, whatever stream or graph that was in. It is buried first,
+    /// so that the reaper waits for that work before it frees the rest.
+    pub(crate) latest_work: Buried<Arc<Event>>,
+    /// The buffers of peers that this rank has mapped, by owner and key.
+    pub(crate) imports: Mutex<BTreeMap<(usize, u64), Buried<ImportedMemory>>>,
     pub(crate) arenas: Buried<Arenas>,
     status: Buried<PinnedMemory>,
     _private: Buried<DeviceMemory>,
@@ -127,10 +131,10 @@ impl Resources {
             ranks,
             ..layout.describe()
         };
-        let latest_work = Arc::new(Event::new(gpu)?);
+        let latest_work = Buried::new(Arc::new(Event::new(gpu)?));
         reaper::watch(&latest_work);
         let operands = addresses + table;
-        let (_private, transfer_lists) = (private, Mutex::default());
+        let (_private, (imports, transfer_lists)) = (private, Default::default());
         let resources = Self {
             gpu,
             kernels,
@@ -138,6 +142,7 @@ impl Resources {
             comm,
             operands,
             latest_work,
+            imports,
             arenas,
             status,
             _private,
@@ -182,8 +187,9 @@ impl Resources {
         ))
     }
 
-    /// The address of room for `bytes` of transfers. A rank's kernels run in turn, so they share it.
-    pub(crate) fn transfer_list(&self, bytes: usize) -> Result<usize> {
+    /// The address of room for `count` transfers. A rank's kernels run in turn, so they share it.
+    pub(crate) fn transfer_list(&self, count: usize) -> Result<usize> {
+        let bytes = count * size_of::<abi::Transfer>();
         let mut lists = lock(&self.transfer_lists);
         if let Some((list, _)) = lists.last().filter(|(_, room)| *room >= bytes) {
             return Ok(list.address());

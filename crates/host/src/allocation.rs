@@ -52,7 +52,7 @@ impl Drop for Allocation {
         memberships
             .iter()
             .filter(|each| !each.is_inherited())
-            .for_each(|each| each.withdraw(self.0.key));
+            .for_each(|each| each.withdraw(&[self.0.key]));
     }
 }
 

@@ -1,0 +1,333 @@
+//! Seeded comparisons of every collective, type and operation with the scalar reference.
+
+use allhands::Collective::{self, *};
+use allhands::{Call, DataType, ReduceOp, Scalar};
+use fastrand::Rng;
+
+use crate::harness::{Rank, World};
+use crate::reference::{self, OPS, Op};
+
+/// Inputs repeat after this many elements, which makes large cases cheap to check.
+const PERIOD: usize = 509;
+const GUARD: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    collective: Collective,
+    data_type: DataType,
+    op: Op,
+    count: usize,
+    root: usize,
+    in_place: bool,
+    /// Whether floats are small integers, which any order of reduction treats alike.
+    order_proof: bool,
+    seed: u64,
+}
+
+impl Case {
+    fn random(
+        rng: &mut Rng,
+        (collective, data_type, op): (Collective, DataType, Op),
+        ranks: usize,
+        most_bytes: usize,
+    ) -> Self {
+        let bytes = most_bytes >> rng.u32(..=most_bytes.ilog2());
+        let blocks = if matches!(collective, AllReduce | Reduce | Broadcast) { 1 } else { ranks };
+        let count = match rng.u8(..16) {
+            0 => 0,
+            1..4 => bytes.div_ceil(blocks * data_type.size()),
+            _ => 1 + rng.usize(..=bytes / blocks / data_type.size()),
+        };
+        Self {
+            collective,
+            data_type,
+            op,
+            count,
+            root: rng.usize(..ranks),
+            in_place: rng.bool(),
+            order_proof: false,
+            seed: rng.u64(..),
+        }
+    }
+
+    /// One period of `rank`'s input, and after it the rank's factor.
+    fn words(&self, rank: usize) -> Vec<u64> {
+        let mut rng = Rng::with_seed(self.seed ^ rank as u64);
+        let word = |_| match rng.u8(..8) {
+            _ if !self.data_type.is_float() => rng.u64(..),
+            _ if self.order_proof => {
+                reference::encode(self.data_type, rng.choice([-2.0, -1.0, 1.0, 2.0, 3.0]).unwrap())
+            }
+            0 => rng.u64(..),
+            1 => reference::encode(
+                self.data_type,
+                rng.choice([0.0, -0.0, f64::NAN, f64::INFINITY, 1e-40]).unwrap(),
+            ),
+            _ => reference::encode(self.data_type, 8.0 * rng.f64() - 4.0),
+        };
+        (0..=PERIOD).map(word).collect()
+    }
+
+    /// `count` elements from element `start` of what repeats `words`.
+    fn bytes(&self, words: &[u64], start: usize, count: usize) -> Vec<u8> {
+        let size = self.data_type.size();
+        let element = |index: usize| words[index % PERIOD].to_le_bytes().into_iter().take(size);
+        let period: Vec<_> = (start..start + PERIOD).flat_map(element).collect();
+        let mut bytes = period.repeat(count.div_ceil(PERIOD));
+        bytes.truncate(count * size);
+        bytes
+    }
+
+    /// `rank`'s input and output, where it has them, and the blocks at which they lie in place.
+    fn expected(&self, rank: usize, words: &[Vec<u64>]) -> [(Option<Vec<u8>>, usize); 2] {
+        let (ranks, count, is_root) = (words.len(), self.count, rank == self.root);
+        let block = |from: usize, index: usize| self.bytes(&words[from], index * count, count);
+        let all = |index| (0..ranks).map(|from| block(from, index)).collect::<Vec<_>>().concat();
+        let whole = || self.bytes(&words[rank], 0, ranks * count);
+        let reduced = |index: usize| {
+            let inputs = |at: usize| {
+                words.iter().map(|words| (words[at], words[PERIOD])).collect::<Vec<_>>()
+            };
+            let results: Vec<_> = (0..PERIOD)
+                .map(|at| reference::reduce(self.data_type, self.op, &inputs(at)))
+                .collect();
+            self.bytes(&results, index * count, count)
+        };
+        match self.collective {
+            AllReduce => [(Some(block(rank, 0)), 0), (Some(reduced(0)), 0)],
+            Reduce => [(Some(block(rank, 0)), 0), (is_root.then(|| reduced(0)), 0)],
+            Broadcast => [(is_root.then(|| block(rank, 0)), 0), (Some(block(self.root, 0)), 0)],
+            AllGather => [(Some(block(rank, 0)), rank), (Some(all(0)), 0)],
+            ReduceScatter => [(Some(whole()), 0), (Some(reduced(rank)), rank)],
+            AllToAll => [(Some(whole()), 0), (Some(all(rank)), 0)],
+            Gather => [(Some(block(rank, 0)), rank), (is_root.then(|| all(0)), 0)],
+            _ => [(is_root.then(whole), 0), (Some(block(self.root, rank)), rank)],
+        }
+    }
+
+    /// Runs the case, and compares all the memory around its buffers with what should be there.
+    fn check(&self, rank: &mut Rank) {
+        let words: Vec<_> = (0..rank.ranks).map(|each| self.words(each)).collect();
+        let [(input, input_block), (output, output_block)] = self.expected(rank.rank, &words);
+        let (size, mut rng) =
+            (self.data_type.size(), Rng::with_seed(!self.seed ^ rank.rank as u64));
+        // Half of the cases are aligned on all ranks; in the rest, each buffer is as it comes.
+        let mut skew = || if self.seed.is_multiple_of(2) { 0 } else { size * rng.usize(..4) };
+        let len = |bytes: &Option<Vec<u8>>| bytes.as_ref().map_or(0, Vec::len);
+        let (start, block) = (2 * GUARD + skew(), self.count * size);
+        let (input_at, output_at) = match self.in_place {
+            true => (start + input_block * block, start + output_block * block),
+            false => (start, (start + len(&input) + GUARD).next_multiple_of(GUARD) + skew()),
+        };
+        let mut image = vec![0x5a; (input_at + len(&input)).max(output_at + len(&output)) + GUARD];
+        image[..8].copy_from_slice(&words[rank.rank][PERIOD].to_le_bytes());
+        image[input_at..][..len(&input)].copy_from_slice(input.as_deref().unwrap_or_default());
+        rank.write(0, &image);
+
+        let op = match self.op {
+            Op::Sum => ReduceOp::Sum,
+            Op::Product => ReduceOp::Product,
+            Op::Max => ReduceOp::Max,
+            Op::Min => ReduceOp::Min,
+            Op::Average => ReduceOp::Average,
+            Op::PreMulSum if rng.bool() => {
+                ReduceOp::PreMulSum(Scalar::from_bits(self.data_type, words[rank.rank][PERIOD]))
+            }
+            // SAFETY: the factor was just written there.
+            Op::PreMulSum => {
+                ReduceOp::PreMulSum(unsafe { Scalar::resident(self.data_type, rank.at(0).cast()) })
+            }
+        };
+        let address = |bytes, at| if len(bytes) > 0 { rank.at(at) } else { std::ptr::null_mut() };
+        let (from, to) = (address(&input, input_at), address(&output, output_at));
+        // SAFETY: the buffers lie within the image.
+        let call = unsafe {
+            Call::raw_collective(
+                self.collective,
+                from,
+                to,
+                self.count,
+                self.data_type,
+                op,
+                self.root,
+            )
+        };
+        rank.run(call).unwrap();
+
+        image[output_at..][..len(&output)].copy_from_slice(output.as_deref().unwrap_or_default());
+        let actual = rank.read(0, image.len());
+        if actual != image {
+            let at = (0..image.len()).find(|&at| actual[at] != image[at]).unwrap();
+            let (place, found, wanted) =
+                ((rank.rank, rank.ranks), &actual[at..][..8], &image[at..][..8]);
+            panic!(
+                "{self:?} on {place:?}, output at {output_at}: byte {at} on is {found:x?}, not {wanted:x?}"
+            );
+        }
+    }
+}
+
+fn combinations() -> impl Iterator<Item = (Collective, DataType, Op)> {
+    Collective::ALL.iter().flat_map(|&collective| {
+        let ops = if matches!(collective, AllReduce | Reduce | ReduceScatter) {
+            &OPS[..]
+        } else {
+            &OPS[..1]
+        };
+        DataType::ALL
+            .iter()
+            .flat_map(move |&data_type| ops.iter().map(move |&op| (collective, data_type, op)))
+    })
+}
+
+/// Every combination once at up to 256 KiB, and each collective a few times at up to 11 MiB.
+fn check_all(rank: &mut Rank, seed: u64, order_proof: bool) {
+    let mut rng = Rng::with_seed(seed + rank.ranks as u64);
+    let mut cases: Vec<_> =
+        combinations().map(|each| Case::random(&mut rng, each, rank.ranks, 256 << 10)).collect();
+    for &collective in Collective::ALL {
+        for bytes in [1 << 20, 11 << 20] {
+            let choices: Vec<_> = combinations().filter(|each| each.0 == collective).collect();
+            let choice = rng.choice(choices).unwrap();
+            let case = Case::random(&mut rng, choice, rank.ranks, 1);
+            let blocks =
+                if matches!(collective, AllReduce | Reduce | Broadcast) { 1 } else { rank.ranks };
+            cases.push(Case {
+                count: rng.usize(bytes * 3 / 4..bytes) / blocks / case.data_type.size(),
+                ..case
+            });
+        }
+    }
+    rng.shuffle(&mut cases);
+    let depends_on_order = |case: &Case| {
+        case.op == Op::Average && matches!(case.data_type, DataType::F32 | DataType::F64)
+    };
+    for case in cases.into_iter().filter(|case| !(order_proof && depends_on_order(case))) {
+        Case { order_proof, ..case }.check(rank);
+    }
+}
+
+#[test]
+fn threads_that_reach_each_others_buffers_match_the_reference() {
+    (1..=9).for_each(|ranks| World::threads(ranks).run(|rank| check_all(rank, 100, false)));
+}
+
+#[test]
+fn threads_that_stage_match_the_reference() {
+    let settings = [("NCCL_P2P_DIRECT_DISABLE", "1")];
+    (2..=9).for_each(|ranks| {
+        World::threads(ranks).with(&settings).run(|rank| check_all(rank, 200, false))
+    });
+}
+
+#[test]
+fn processes_match_the_reference_whichever_of_them_share_their_memory() {
+    for (ranks, processes, private) in [(2, 2, 0), (2, 2, 0b11), (3, 3, 0b010), (4, 2, 0)] {
+        World { processes, private, ..World::threads(ranks) }
+            .run(|rank| check_all(rank, 300, false));
+    }
+}
+
+#[test]
+fn each_algorithm_matches_the_reference_when_forced() {
+    for (algorithm, ranks) in
+        [("Ring", 2), ("Ring", 3), ("Ring", 5), ("OneShot", 3), ("TwoShot", 4), ("Direct", 3)]
+    {
+        let settings = [("NCCL_ALGO", algorithm), ("NCCL_PROTO", "Simple")];
+        World::threads(ranks).with(&settings).run(|rank| check_all(rank, 400, algorithm == "Ring"));
+    }
+}
+
+/// The reference adds in rank order whatever the size and position, so matching it is the promise.
+#[test]
+fn deterministic_mode_overrides_the_ring() {
+    let settings = [("NCCL_ALGO", "Ring"), ("ALLHANDS_DETERMINISTIC", "1")];
+    World::threads(3).with(&settings).run(|rank| check_all(rank, 500, false));
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn gpus_without_peer_access_match_the_reference() {
+    for (ranks, processes) in [(2, 1), (5, 1), (3, 3)] {
+        let world = World { processes, ..World::threads(ranks) };
+        world.with(&[("NCCL_P2P_DISABLE", "1")]).run(|rank| check_all(rank, 600, false));
+    }
+}
+
+#[test]
+fn narrow_floats_round_once() {
+    // Rounded after each addition, 256 + 1 + 1 + ... would stay 256 in bfloat16.
+    World::threads(5).run(|rank| {
+        let value = half::bf16::from_f32(if rank.rank == 0 { 256.0 } else { 1.0 });
+        rank.write(0, &value.to_le_bytes());
+        // SAFETY: the element was just written there.
+        let call = unsafe {
+            Call::raw_collective(
+                AllReduce,
+                rank.at(0),
+                rank.at(0),
+                1,
+                DataType::BF16,
+                ReduceOp::Sum,
+                0,
+            )
+        };
+        rank.run(call).unwrap();
+        assert_eq!(rank.read(0, 2), half::bf16::from_f32(260.0).to_le_bytes());
+    });
+}
+
+#[test]
+#[ignore = "needs 18 GiB of memory: run tools/gpu-suite"]
+fn buffers_may_exceed_four_gibibytes() {
+    const COUNT: usize = (1 << 32) + 4099;
+    const MARKS: [usize; 4] = [0, (1 << 31) + 5, (1 << 32) - 8, COUNT - 16];
+    for settings in [&[][..], &[("NCCL_P2P_DIRECT_DISABLE", "1")]] {
+        World { bytes: 2 * COUNT, private: 0b11, ..World::threads(2) }.with(settings).run(|rank| {
+            let (own, other) = (rank.rank as u8, 1 - rank.rank);
+            (0..).zip(MARKS).for_each(|(mark, at)| rank.write(at, &[10 * mark + own; 16]));
+            let holds = |rank: &Rank, start: usize, value: &dyn Fn(u8) -> u8| {
+                (0..).zip(MARKS).all(|(mark, at)| rank.read(start + at, 16) == [value(mark); 16])
+            };
+            // SAFETY: the memory is two buffers of `COUNT` bytes.
+            unsafe {
+                let mut group = allhands::Group::new();
+                group
+                    .add(
+                        &rank.communicator,
+                        rank.on_stream(Call::raw_send(rank.at(0), COUNT, DataType::U8, other)),
+                    )
+                    .unwrap();
+                group
+                    .add(
+                        &rank.communicator,
+                        rank.on_stream(Call::raw_receive(
+                            rank.at(COUNT),
+                            COUNT,
+                            DataType::U8,
+                            other,
+                        )),
+                    )
+                    .unwrap();
+                group.run().unwrap();
+                assert!(holds(rank, COUNT, &|mark| 10 * mark + other as u8));
+                rank.run(rank.sum(0, COUNT)).unwrap();
+                assert!(holds(rank, 0, &|mark| 20 * mark + 1));
+                let input = rank.at(rank.rank * COUNT);
+                rank.run(Call::raw_collective(
+                    AllGather,
+                    input,
+                    rank.at(0),
+                    COUNT,
+                    DataType::U8,
+                    ReduceOp::Sum,
+                    0,
+                ))
+                .unwrap();
+                assert!(
+                    holds(rank, 0, &|mark| 20 * mark + 1) && holds(rank, COUNT, &|mark| 10 * mark)
+                );
+            }
+        });
+    }
+}

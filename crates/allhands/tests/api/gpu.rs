@@ -1,0 +1,177 @@
+//! What only GPUs have: streams and graphs.
+
+use allhands::cuda::{DeviceBuffer, Graph, Stream};
+use allhands::{Call, Cause, Communicator, Config, Device, ErrorKind, Group, ReduceOp};
+
+use crate::harness::{Rank, World, dawdle};
+use crate::transfers::{receive, send};
+
+const LARGE: usize = 3 << 20;
+
+fn new_stream(rank: &Rank) -> Stream {
+    let Device::Cuda(gpu) = rank.communicator.device() else {
+        panic!("set ALLHANDS_TEST_DEVICE=cuda")
+    };
+    Stream::new(gpu).unwrap()
+}
+
+/// Each sum of equal bytes multiplies them by the number of ranks, so the result counts the sums.
+fn assert_summed(rank: &Rank, offset: usize, count: usize, times: u32) {
+    rank.communicator.synchronize().unwrap();
+    assert!(
+        rank.read(offset, count) == vec![(rank.ranks as u8).wrapping_pow(times); count],
+        "{count} bytes"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn calls_stay_in_order_across_streams() {
+    World::threads(3).run(|rank| {
+        let streams = [(); 3].map(|()| new_stream(rank));
+        rank.write(0, &vec![1; LARGE]);
+        for index in 0..30 {
+            rank.communicator
+                .run(rank.sum(0, [LARGE, 8][index % 2]).on(&streams[index % 3]))
+                .unwrap();
+        }
+        let mut group = Group::new();
+        streams.iter().for_each(|stream| {
+            group.add(&rank.communicator, rank.sum(0, LARGE).on(stream)).unwrap()
+        });
+        group.run().unwrap();
+        // Any of a group's streams waits for all of it.
+        streams[2].synchronize().unwrap();
+        assert!(rank.read(8, LARGE - 8) == vec![3u8.wrapping_pow(18); LARGE - 8]);
+        assert_summed(rank, 0, 8, 33);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn graphs_replay_among_eager_calls_and_each_other() {
+    for world in
+        [World::threads(3), World::processes(3), World { private: !0, ..World::processes(3) }]
+    {
+        world.run(|rank| {
+            let ([first, second], (next, previous)) =
+                ([(); 2].map(|()| new_stream(rank)), ((rank.rank + 1) % 3, (rank.rank + 2) % 3));
+            rank.write(0, &vec![1; LARGE]);
+            let own = rank.stream.as_ref().unwrap();
+            // The capture is the communicator's first use.
+            let sums = Graph::capture(own, || {
+                [8, LARGE, 8]
+                    .into_iter()
+                    .try_for_each(|count| rank.communicator.run(rank.sum(0, count).on(own)))
+            });
+            let passes = Graph::capture(own, || {
+                let mut group = Group::new();
+                for piece in (0..LARGE).step_by(LARGE / 96) {
+                    group.add(&rank.communicator, send(rank, piece, LARGE / 96, next))?;
+                    group.add(
+                        &rank.communicator,
+                        receive(rank, LARGE + piece, LARGE / 96, previous),
+                    )?;
+                }
+                group.run()
+            });
+            let (sums, passes) = (sums.unwrap(), passes.unwrap());
+            for _ in 0..10 {
+                // SAFETY: the memory outlives the replays.
+                unsafe { sums.launch(&first) }.unwrap();
+                rank.communicator.run(rank.sum(0, LARGE).on(&second)).unwrap();
+                // SAFETY: as above.
+                unsafe { passes.launch(own) }.unwrap();
+            }
+            for start in [0, LARGE] {
+                assert_summed(rank, start, 8, 40);
+                assert_summed(rank, start + 8, LARGE - 8, 20);
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn a_communicator_may_go_before_its_graph() {
+    let (communicator, stream) = (
+        Communicator::new_all(&[Config::new(Device::Cuda(0))]).unwrap().remove(0),
+        Stream::new(0).unwrap(),
+    );
+    let (input, mut output) =
+        (DeviceBuffer::from_slice(&[5u32; 9], &stream).unwrap(), DeviceBuffer::new(0, 9).unwrap());
+    let graph = Graph::capture(&stream, || {
+        communicator.run(Call::all_reduce(&input, &mut output, ReduceOp::Sum).on(&stream))
+    });
+    drop(communicator);
+    // SAFETY: the buffers outlive the replay.
+    unsafe { graph.unwrap().launch(&stream) }.unwrap();
+    assert_eq!(output.to_vec(&stream).unwrap(), [5; 9]);
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn communicators_on_different_streams_run_side_by_side() {
+    World::processes(2).run(|rank| {
+        let (other, stream) =
+            (rank.communicator.split(Some(0), 0, None).unwrap().unwrap(), new_stream(rank));
+        rank.write(0, &vec![1; 2 * LARGE]);
+        let mut calls = [
+            (&rank.communicator, rank.on_stream(rank.sum(0, LARGE))),
+            (&other, rank.sum(LARGE, LARGE).on(&stream)),
+        ];
+        // In opposite orders, which works only if a waiting kernel leaves room for the other.
+        calls.rotate_left(rank.rank);
+        for (communicator, call) in calls {
+            communicator.run(call).unwrap();
+            dawdle();
+        }
+        other.synchronize().unwrap();
+        assert_summed(rank, 0, 2 * LARGE, 1);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn a_buffer_that_was_freed_while_registered_is_not_used() {
+    World::processes(2).run(|rank| {
+        let (stream, mut registrations) = (new_stream(rank), Vec::new());
+        for round in 1..4u8 {
+            let mut data = DeviceBuffer::from_slice(&vec![round; LARGE], &stream).unwrap();
+            registrations.extend((round != 2).then(|| rank.communicator.register(&data).unwrap()));
+            rank.communicator
+                .run(Call::all_reduce_in_place(&mut data, ReduceOp::Sum).on(&stream))
+                .unwrap();
+            assert!(data.to_vec(&stream).unwrap() == vec![2 * round; LARGE]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn misuse_of_a_gpu_is_refused() {
+    let gpu = Config::new(Device::Cuda(0));
+    assert_eq!(
+        Communicator::new_all(&[gpu.clone(), gpu.clone()]).unwrap_err().cause(),
+        Some(Cause::DuplicateGpu)
+    );
+
+    let (communicator, [captured, eager]) = (
+        Communicator::new_all(&[gpu]).unwrap().remove(0),
+        [(); 2].map(|()| Stream::new(0).unwrap()),
+    );
+    assert_eq!(
+        communicator.all_reduce_in_place(&mut [1u8], ReduceOp::Sum).unwrap_err().kind(),
+        ErrorKind::InvalidArgument
+    );
+    let mut buffers = [(); 2].map(|()| DeviceBuffer::<u8>::new(0, 1).unwrap());
+    let mixed = Graph::capture(&captured, || {
+        let mut group = Group::new();
+        for (buffer, stream) in buffers.iter_mut().zip([&captured, &eager]) {
+            group.add(&communicator, Call::broadcast_in_place(buffer, 0).on(stream))?;
+        }
+        group.run()
+    });
+    assert_eq!(mixed.unwrap_err().kind(), ErrorKind::InvalidUsage);
+    communicator.check().unwrap();
+}

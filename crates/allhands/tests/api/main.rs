@@ -1,0 +1,12 @@
+//! The API as programs use it. The tests run on host memory, or with `ALLHANDS_TEST_DEVICE=cuda`
+//! on GPUs, which ranks share if there are too few.
+
+mod collectives;
+mod faults;
+mod gpu;
+mod harness;
+mod leaks;
+mod lifecycle;
+mod reference;
+mod transfers;
+mod typed;

@@ -1,0 +1,136 @@
+//! Sends, receives and groups.
+
+use allhands::{Call, Communicator, DataType, ErrorKind, Group};
+use fastrand::Rng;
+
+use crate::harness::{Rank, World, config};
+
+struct Message {
+    from: usize,
+    to: usize,
+    bytes: Vec<u8>,
+}
+
+pub(crate) fn send(rank: &Rank, offset: usize, bytes: usize, peer: usize) -> Call<'_> {
+    // SAFETY: tests keep within their memory.
+    rank.on_stream(unsafe { Call::raw_send(rank.at(offset), bytes, DataType::U8, peer) })
+}
+
+pub(crate) fn receive(rank: &Rank, offset: usize, bytes: usize, peer: usize) -> Call<'_> {
+    // SAFETY: as above.
+    rank.on_stream(unsafe { Call::raw_receive(rank.at(offset), bytes, DataType::U8, peer) })
+}
+
+/// One group of random messages between random ranks, themselves included, and a collective.
+fn exchange(rank: &mut Rank, seed: u64, count: usize, most_bytes: usize) {
+    let mut rng = Rng::with_seed(seed);
+    let message = |_| {
+        let magnitude = most_bytes >> rng.u32(..=most_bytes.ilog2() + 1);
+        let mut bytes = vec![0; rng.usize(..=magnitude)];
+        rng.fill(&mut bytes);
+        Message { from: rng.usize(..rank.ranks), to: rng.usize(..rank.ranks), bytes }
+    };
+    let (messages, own): (Vec<_>, _) = ((0..count).map(message).collect(), rank.rank);
+    let mut image = vec![1];
+    let mut place = |bytes: &[u8]| {
+        image.extend_from_slice(bytes);
+        image.len() - bytes.len()
+    };
+    let sends: Vec<_> = messages
+        .iter()
+        .filter(|each| each.from == own)
+        .map(|each| (each, place(&each.bytes)))
+        .collect();
+    let receives = messages.iter().filter(|each| each.to == own);
+    let receives: Vec<_> = receives.map(|each| (each, place(&vec![0; each.bytes.len()]))).collect();
+    rank.write(0, &image);
+
+    // All receives come first on some ranks and last on others: only the group keeps that alive.
+    let sends = sends.iter().map(|(each, at)| send(rank, *at, each.bytes.len(), each.to));
+    let mut calls: Vec<_> = sends.chain([rank.on_stream(rank.sum(0, 1))]).collect();
+    let incoming =
+        receives.iter().map(|(each, at)| receive(rank, *at, each.bytes.len(), each.from));
+    let position = if own.is_multiple_of(3) { calls.len() } else { 0 };
+    calls.splice(position..position, incoming);
+    let mut group = Group::new();
+    calls.into_iter().for_each(|call| group.add(&rank.communicator, call).unwrap());
+    group.run().and_then(|()| rank.communicator.synchronize()).unwrap();
+
+    image[0] = rank.ranks as u8;
+    receives
+        .iter()
+        .for_each(|(each, at)| image[*at..][..each.bytes.len()].copy_from_slice(&each.bytes));
+    assert!(rank.read(0, image.len()) == image, "seed {seed} on rank {own} of {}", rank.ranks);
+}
+
+#[test]
+fn any_messages_of_a_group_arrive_in_order() {
+    for world in (1..=9).map(World::threads).chain([World::processes(3)]) {
+        world.run(|rank| {
+            (0..6).for_each(|seed| exchange(rank, seed, 12, 2 << 20));
+            exchange(rank, 6, 3000, 4 << 10);
+        });
+    }
+}
+
+#[test]
+fn a_message_larger_than_its_link_passes_between_two_ranks_alone() {
+    const BYTES: usize = 20 << 20;
+    World::threads(3).run(|rank| {
+        let mut message = vec![0; BYTES];
+        Rng::with_seed(1).fill(&mut message);
+        if rank.rank == 2 {
+            rank.write(0, &message);
+            rank.run(send(rank, 0, BYTES, 0)).unwrap();
+        } else if rank.rank == 0 {
+            rank.run(receive(rank, 0, BYTES, 2)).unwrap();
+            assert!(rank.read(0, BYTES) == message);
+        }
+    });
+}
+
+#[test]
+fn a_send_to_self_needs_its_receive_in_the_same_group() {
+    World::threads(2).run(|rank| {
+        assert_eq!(
+            rank.run(send(rank, 0, 4, rank.rank)).unwrap_err().kind(),
+            ErrorKind::InvalidUsage
+        );
+        rank.run(rank.sum(0, 4)).unwrap();
+    });
+}
+
+#[test]
+fn one_thread_drives_every_rank_of_several_communicators() {
+    const SIZES: [usize; 3] = [3, 70_000, 3 << 20];
+    let make = |size: usize| {
+        let configs: Vec<_> =
+            (0..size).map(|rank| config(rank, &[("NCCL_MAX_CTAS", "8")])).collect();
+        Communicator::new_all(&configs)
+            .unwrap()
+            .into_iter()
+            .map(|each| Rank::new(each, 16 << 20, true))
+    };
+    let mut ranks: Vec<_> = make(3).chain(make(2)).collect();
+    // The second time all use the default stream, where they would queue behind each other.
+    for own_streams in [true, false] {
+        ranks.iter_mut().for_each(|rank| rank.write(0, &vec![1 + rank.rank as u8; 16 << 20]));
+        let mut group = Group::new();
+        for rank in &ranks {
+            for (index, count) in SIZES.into_iter().enumerate() {
+                let call = rank.sum(index << 22, count);
+                group
+                    .add(&rank.communicator, if own_streams { rank.on_stream(call) } else { call })
+                    .unwrap();
+            }
+        }
+        group.run().unwrap();
+        ranks.iter().for_each(|rank| rank.communicator.synchronize().unwrap());
+        for rank in &ranks {
+            let sum = if rank.ranks == 3 { 6 } else { 3 };
+            assert!(
+                (0..3).all(|index| rank.read(index << 22, SIZES[index]) == vec![sum; SIZES[index]])
+            );
+        }
+    }
+}
