@@ -6,6 +6,7 @@ use std::{fmt, slice, thread};
 use allhands_control::{Agent, Meeting, Membership};
 use allhands_core::{Kind, Pattern, Request, Signature};
 use allhands_log::info;
+use allhands_sys::Backoff;
 
 use crate::config::Resolved;
 use crate::split::Splits;
@@ -38,7 +39,7 @@ impl Communicator {
     /// Joins `id` as `rank` of `size`, and waits for the other ranks, which may come in any order.
     pub fn new(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
         check_place(rank, size)?;
-        Self::connect(id, rank, size, config.resolve()?, Arc::default())
+        Self::connect(id, rank, size, config.resolve()?, Arc::default(), &|| Ok(()))
     }
 
     /// Like [`new`](Self::new), but returns at once.
@@ -49,21 +50,37 @@ impl Communicator {
         config: &Config,
     ) -> Result<Pending<Self>> {
         check_place(rank, size)?;
-        let (id, resolved) = (*id, config.resolve()?);
+        Self::spawn(*id, rank, size, config.resolve()?)
+    }
+
+    fn spawn(id: UniqueId, rank: usize, size: usize, resolved: Resolved) -> Result<Pending<Self>> {
         Pending::spawn(Arc::default(), move |aborted| {
-            Self::connect(&id, rank, size, resolved, aborted)
+            Self::connect(&id, rank, size, resolved, aborted, &|| Ok(()))
         })
     }
 
     /// Makes all ranks of a communicator in this process, one for each of `configs`.
     pub fn new_all(configs: &[Config]) -> Result<Vec<Self>> {
         check_place(0, configs.len())?;
+        let resolved = configs.iter().map(Config::resolve).collect::<Result<Vec<_>>>()?;
         let id = UniqueId::loopback()?;
-        let ranks = configs
-            .iter()
+        let ranks = resolved
+            .into_iter()
             .enumerate()
-            .map(|(rank, config)| Self::start(&id, rank, configs.len(), config));
-        ranks.collect::<Result<Vec<_>>>()?.into_iter().map(Pending::finish).collect()
+            .map(|(rank, resolved)| Self::spawn(id, rank, configs.len(), resolved));
+        let ranks = ranks.collect::<Result<Vec<_>>>()?;
+        // A rank that fails before it reaches the rendezvous cannot tell the others.
+        let mut backoff = Backoff::new(true);
+        while ranks
+            .iter()
+            .map(|rank| rank.poll().transpose())
+            .collect::<Result<Vec<_>>>()?
+            .iter()
+            .any(Option::is_none)
+        {
+            backoff.pause();
+        }
+        ranks.into_iter().map(Pending::finish).collect()
     }
 
     pub(crate) fn connect(
@@ -72,6 +89,7 @@ impl Communicator {
         size: usize,
         resolved: Resolved,
         aborted: Arc<AtomicBool>,
+        can_all_come: &dyn Fn() -> Result<()>,
     ) -> Result<Self> {
         let Resolved { settings, gpu, config } = &resolved;
         allhands_log::set_device(gpu.map_or(0, |gpu| gpu.ordinal()));
@@ -83,8 +101,13 @@ impl Communicator {
         }
         let device = config.device();
         info!(Init, "rank {rank} nranks {size} on {device} - Init START");
-        let connected =
-            Meeting::hold(&id.0, (rank, size), settings, gpu.is_some(), &aborted, |meeting| {
+        let connected = Meeting::hold(
+            &id.0,
+            (rank, size),
+            settings,
+            gpu.is_some(),
+            (&aborted, can_all_come),
+            |meeting| {
                 let membership = Membership::join(meeting)?;
                 let (executor, attendant) = match *gpu {
                     None => {
@@ -105,7 +128,8 @@ impl Communicator {
                 };
                 let agent = Agent::start(&membership, attendant)?;
                 meeting.barrier().map(|()| (membership, executor, agent))
-            });
+            },
+        );
         let (membership, executor, agent) = connected.map_err(|error| error.noticed_by(rank))?;
         let (executor, agent) = (ManuallyDrop::new(executor), ManuallyDrop::new(agent));
         let communicator =
@@ -211,10 +235,18 @@ impl Communicator {
         }
     }
 
-    /// Waits until all work that this rank has queued has run, and [checks](Self::check).
+    /// Waits for all work that this rank has queued, splits included, and [checks](Self::check).
     pub fn synchronize(&self) -> Result<()> {
+        if self.membership.is_inherited() {
+            return Ok(());
+        }
+        self.splits.wait();
+        self.drain()
+    }
+
+    fn drain(&self) -> Result<()> {
         match &*self.executor {
-            Executor::Cuda(executor) if !self.membership.is_inherited() => executor.drain(),
+            Executor::Cuda(executor) => executor.drain(),
             _ => self.check(),
         }
     }
@@ -231,7 +263,7 @@ impl Communicator {
             executor.abort();
         }
         // Peers may take this rank for gone only once its kernels can do no more for them.
-        let _ = self.synchronize();
+        let _ = self.drain();
         self.membership.leave();
     }
 }
@@ -261,7 +293,6 @@ impl Drop for Communicator {
             self.abort();
         } else {
             let _ = self.synchronize();
-            self.splits.wait();
         }
         self.membership.leave();
         // SAFETY: neither is used again.

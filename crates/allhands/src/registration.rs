@@ -22,9 +22,10 @@ impl Communicator {
 
     /// [`register`](Self::register) by address. The memory is not touched.
     pub fn register_raw(&self, address: *const c_void, bytes: usize) -> Result<Registration> {
-        self.check()?;
         Ok(Registration(match &*self.executor {
-            _ if !self.resolved.settings.local_register || bytes == 0 => None,
+            _ if !self.resolved.settings.local_register || bytes == 0 || self.check().is_err() => {
+                None
+            }
             Executor::Host(executor) => {
                 executor.register(address as usize, bytes);
                 None

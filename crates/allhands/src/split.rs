@@ -1,9 +1,10 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use allhands_control::Membership;
 use allhands_core::lock;
+use allhands_sys::Backoff;
 
 use crate::config::Resolved;
 use crate::{Communicator, Config, Error, Pending, Result, UniqueId};
@@ -11,10 +12,7 @@ use crate::{Communicator, Config, Error, Pending, Result, UniqueId};
 /// A communicator's unfinished splits, each known by its child's abort flag. They run in the order
 /// in which they were started, which is the same on all ranks.
 #[derive(Default)]
-pub(crate) struct Splits {
-    queue: Mutex<VecDeque<Arc<AtomicBool>>>,
-    changed: Condvar,
-}
+pub(crate) struct Splits(Mutex<VecDeque<Arc<AtomicBool>>>);
 
 /// A place in the queue, given up when dropped.
 struct Turn {
@@ -24,26 +22,34 @@ struct Turn {
 
 impl Splits {
     pub(crate) fn abort(&self) {
-        lock(&self.queue).iter().for_each(|aborted| aborted.store(true, Ordering::Relaxed));
+        lock(&self.0).iter().for_each(|aborted| aborted.store(true, Ordering::Relaxed));
     }
 
     pub(crate) fn wait(&self) {
-        self.wait_while(|queue| !queue.is_empty());
+        let mut backoff = Backoff::new(true);
+        while !lock(&self.0).is_empty() {
+            backoff.pause();
+        }
     }
+}
 
-    fn wait_while(&self, condition: impl FnMut(&mut VecDeque<Arc<AtomicBool>>) -> bool) {
-        drop(
-            self.changed
-                .wait_while(lock(&self.queue), condition)
-                .unwrap_or_else(PoisonError::into_inner),
-        );
+impl Turn {
+    /// Returns false if the split is aborted first.
+    fn wait(&self) -> bool {
+        let mut backoff = Backoff::new(true);
+        while !Arc::ptr_eq(&lock(&self.splits.0)[0], &self.aborted) {
+            if self.aborted.load(Ordering::Relaxed) {
+                return false;
+            }
+            backoff.pause();
+        }
+        true
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        lock(&self.splits.queue).retain(|other| !Arc::ptr_eq(other, &self.aborted));
-        self.splits.changed.notify_all();
+        lock(&self.splits.0).retain(|other| !Arc::ptr_eq(other, &self.aborted));
     }
 }
 
@@ -73,12 +79,14 @@ impl Communicator {
             resolved.gpu = self.resolved.gpu;
         }
         let turn = Turn { splits: Arc::clone(&self.splits), aborted: Arc::default() };
-        lock(&self.splits.queue).push_back(Arc::clone(&turn.aborted));
+        lock(&self.splits.0).push_back(Arc::clone(&turn.aborted));
         // After queueing, so that an abort from another thread is either seen here or finds us.
         self.check()?;
         let parent = Arc::clone(&self.membership);
         Pending::spawn(Arc::clone(&turn.aborted), move |aborted| {
-            turn.splits.wait_while(|queue| !Arc::ptr_eq(&queue[0], &turn.aborted));
+            if !turn.wait() {
+                return Err(parent.give_up("a split"));
+            }
             make_child(&parent, color, key, resolved, aborted)
         })
     }
@@ -98,8 +106,17 @@ fn make_child(
     let rank = members.iter().position(|&member| member == parent.rank());
 
     let id = (rank == Some(0)).then(|| allhands_control::UniqueId::listen_on(parent.local_ip()));
-    let ids = parent.all_gather(&id.transpose().map_err(|error| parent.raise(error))?, &aborted)?;
+    let id = id.transpose().map_err(|error| parent.raise(error))?;
+    let ids =
+        parent.all_gather(&id, &aborted).inspect_err(|_| id.iter().for_each(|id| id.discard()))?;
     let Some(rank) = rank else { return Ok(None) };
     let id = ids[members[0]].ok_or_else(|| Error::internal("a child's first rank made no id"))?;
-    Communicator::connect(&UniqueId(id), rank, members.len(), resolved, aborted).map(Some)
+    // Until all have reached the child's rendezvous, only the parent can tell that one never will.
+    let can_all_come = || match members.iter().find(|&&member| parent.is_gone(member)) {
+        Some(&member) => Err(parent.departure_of(member)),
+        None => parent.check(),
+    };
+    let child =
+        Communicator::connect(&UniqueId(id), rank, members.len(), resolved, aborted, &can_all_come);
+    child.map(Some).map_err(|error| parent.raise(error))
 }

@@ -24,6 +24,11 @@ impl UniqueId {
         allhands_control::UniqueId::listen_on(Ipv4Addr::LOCALHOST.into()).map(Self)
     }
 
+    /// Closes the rendezvous of an id that no rank will use. Otherwise it stays open for good.
+    pub fn discard(self) {
+        self.0.discard();
+    }
+
     /// The id, for sending to another process.
     pub fn to_bytes(&self) -> [u8; Self::BYTES] {
         self.0.to_bytes()

@@ -69,8 +69,8 @@ impl Agent {
                 }
                 if last_tick.elapsed() >= TICK {
                     last_tick = Instant::now();
-                    served.look_for_deaths();
                     attendant.tick();
+                    served.take_attendance();
                 }
             }
         })?;

@@ -75,13 +75,13 @@ pub struct Meeting {
 
 impl Meeting {
     /// Meets the other ranks of `id` and runs `business`. If that fails here, they learn why.
-    /// Setting `aborted` ends any wait.
+    /// Setting `aborted` ends any wait, and an error from `can_all_come` the wait for the others.
     pub fn hold<T>(
         id: &UniqueId,
         (rank, ranks): (usize, usize),
         settings: &Settings,
         on_gpu: bool,
-        aborted: &Arc<AtomicBool>,
+        (aborted, can_all_come): (&Arc<AtomicBool>, &dyn Fn() -> Result<()>),
         business: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         if id.opened_by_rank_zero && rank == 0 {
@@ -91,10 +91,10 @@ impl Meeting {
         let card = Card::new(mailbox.address(), settings, on_gpu)?;
         let connection = connect(id, settings, &aborted)?;
         let mut meeting = Self { connection, rank, cards: Vec::new(), mailbox, aborted, rounds: 0 };
-        let version = env!("CARGO_PKG_VERSION").into();
-        meeting.send(&ToCoordinator::Hello { token: id.token, version, rank, ranks });
+        meeting.send(&id.hello(rank, ranks));
 
-        let outcome = meeting.introduce(&card, ranks).and_then(|()| business(&mut meeting));
+        let outcome =
+            meeting.introduce(&card, ranks, can_all_come).and_then(|()| business(&mut meeting));
         if let Err(error) = &outcome
             && error.kind() != ErrorKind::Aborted
         {
@@ -105,8 +105,13 @@ impl Meeting {
         outcome
     }
 
-    fn introduce(&mut self, card: &Card, ranks: usize) -> Result<()> {
-        self.cards = self.all_gather(card)?;
+    fn introduce(
+        &mut self,
+        card: &Card,
+        ranks: usize,
+        can_all_come: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        self.cards = self.round(card, can_all_come)?;
         if self.cards.len() != ranks {
             return Err(Error::internal("the rendezvous sent a roster of the wrong length"));
         }
@@ -157,6 +162,14 @@ impl Meeting {
 
     /// Every rank's `entry`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, entry: &T) -> Result<Vec<T>> {
+        self.round(entry, &|| Ok(()))
+    }
+
+    fn round<T: Serialize + DeserializeOwned>(
+        &mut self,
+        entry: &T,
+        keep_waiting: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<T>> {
         self.rounds += 1;
         self.send(&ToCoordinator::Entry(wire::encode(entry)));
         loop {
@@ -168,7 +181,8 @@ impl Meeting {
                     return entries.iter().map(decode).collect::<io::Result<_>>().map_err(lost);
                 }
                 None if self.aborted.load(Ordering::Relaxed) => return Err(Error::aborted()),
-                None => self.connection.fill().map_err(lost)?,
+                None if self.connection.fill().map_err(lost)? => {}
+                None => keep_waiting()?,
             }
         }
     }

@@ -104,10 +104,21 @@ impl Membership {
 
     #[cold]
     fn fault_of(&self, rank: usize) -> Error {
-        let recorded = self.page.seats().get(rank).and_then(|seat| seat.fault.read());
-        recorded.unwrap_or_else(|| {
-            Error::new(ErrorKind::Remote, format!("rank {rank} failed")).about(rank)
-        })
+        let failed = |why| {
+            Error::new(ErrorKind::Remote, format!("rank {rank} failed{why}"))
+                .about(rank)
+                .noticed_by(rank)
+        };
+        match self.page.seats().get(rank).and_then(|seat| seat.fault.read::<Error>()) {
+            Some(fault)
+                if rank == self.rank
+                    || matches!(fault.kind(), ErrorKind::InvalidUsage | ErrorKind::Remote) =>
+            {
+                fault
+            }
+            Some(fault) => failed(format!(": {fault}")),
+            None => failed(String::new()),
+        }
     }
 
     /// Fails the communicator on every rank. Returns the fault that came first, as later ones are
@@ -128,6 +139,15 @@ impl Membership {
             );
         }
         self.check().err().unwrap_or(error)
+    }
+
+    /// Raises the fault of leaving `what` half done, after which the ranks are out of step.
+    #[cold]
+    pub fn give_up(&self, what: &str) -> Error {
+        self.raise(
+            Error::new(ErrorKind::Remote, format!("rank {} gave up {what}", self.rank))
+                .about(self.rank),
+        )
     }
 
     /// Enters a call in the flight record. Returns the number of collectives so far.
@@ -172,8 +192,11 @@ impl Membership {
         (0..self.ranks()).filter(|&peer| peer != self.rank && self.is_gone(peer))
     }
 
-    /// Marks the ranks whose processes have ended without leaving.
-    pub(crate) fn look_for_deaths(&self) {
+    /// Marks the ranks whose processes have ended without leaving, and this one if it was aborted.
+    pub(crate) fn take_attendance(&self) {
+        if self.aborted.load(Relaxed) {
+            self.leave();
+        }
         for peer in (0..self.ranks()).filter(|&peer| !self.is_sibling(peer) && !self.is_gone(peer))
         {
             if self.segment.is_released(peer) {
@@ -226,14 +249,22 @@ impl Membership {
                     return Err(self.raise(self.departure_of(peer)));
                 }
                 if cancelled.load(Relaxed) {
-                    let message = format!("rank {} gave up a split half-way", self.rank);
-                    return Err(self.raise(Error::new(ErrorKind::Remote, message).about(self.rank)));
+                    return Err(self.give_up("a split"));
                 }
                 self.check()?;
                 backoff.pause();
             }
         };
         (0..self.ranks()).map(note_of).collect()
+    }
+}
+
+impl Drop for Membership {
+    /// For a rank that fails while starting, when its peers may already be waiting for it.
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.leave();
+        }
     }
 }
 

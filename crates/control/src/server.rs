@@ -99,7 +99,7 @@ impl Server {
 
     fn read(&mut self, id: ConnectionId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        let read = connection.fill().and_then(|()| {
+        let read = connection.fill().and_then(|_| {
             while let Some(message) = connection.take()? {
                 self.events.push_back(Event::Message(id, message));
             }

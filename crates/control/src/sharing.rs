@@ -10,7 +10,7 @@ use std::{fs, iter};
 
 use allhands_core::{Result, lock};
 use allhands_log::info;
-use allhands_sys::Segment;
+use allhands_sys::{Mailbox, Segment};
 
 use crate::Meeting;
 
@@ -67,8 +67,9 @@ impl Meeting {
         if self.rank() == 0 {
             let created = segment.insert(Segment::create(bytes)?);
             for leader in (1..self.cards.len()).filter(|&rank| self.is_leader(rank)) {
+                // A socket each, because unread letters count against their sender's buffer.
                 if let Err(error) =
-                    self.mailbox.send(self.cards[leader].mailbox, &label, Some(created.as_fd()))
+                    Mailbox::open()?.send(self.cards[leader].mailbox, &label, Some(created.as_fd()))
                 {
                     info!(
                         Shm,

@@ -1,6 +1,7 @@
 //! The 128 bytes by which ranks find their rendezvous.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::Duration;
 
 use allhands_core::settings::Settings;
 use allhands_core::{Error, Result};
@@ -8,6 +9,7 @@ use allhands_log::info;
 use allhands_sys::machine;
 use serde::{Deserialize, Serialize};
 
+use crate::wire::{Connection, ToCoordinator, frame};
 use crate::{interface, server};
 
 const MAGIC: [u8; 8] = *b"allhands";
@@ -47,6 +49,25 @@ impl UniqueId {
         let token = machine::random()?;
         let address = server::start((ip, 0).into(), token)?;
         Ok(Self { magic: MAGIC, token, address, opened_by_rank_zero: false })
+    }
+
+    pub(crate) fn hello(&self, rank: usize, ranks: usize) -> ToCoordinator {
+        ToCoordinator::Hello {
+            token: self.token,
+            version: env!("CARGO_PKG_VERSION").into(),
+            rank,
+            ranks,
+        }
+    }
+
+    /// Closes the rendezvous of an id that will not be used, by coming and going as its only rank.
+    pub fn discard(&self) {
+        if !self.opened_by_rank_zero {
+            let stream = TcpStream::connect_timeout(&self.address, Duration::from_secs(1));
+            let _ = stream
+                .and_then(Connection::new)
+                .and_then(|mut connection| connection.send(&frame(&self.hello(0, 1))));
+        }
     }
 
     /// The id as it travels.

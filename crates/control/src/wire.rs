@@ -52,17 +52,19 @@ impl Connection {
         self.stream.write_all(frame)
     }
 
-    /// Reads once. Running out of time is no error, but the end of the stream is.
-    pub(crate) fn fill(&mut self) -> io::Result<()> {
+    /// Reads once, and returns whether anything came in time. The end of the stream is an error.
+    pub(crate) fn fill(&mut self) -> io::Result<bool> {
         use io::ErrorKind::*;
         let mut buffer = [0; 16 << 10];
         match self.stream.read(&mut buffer) {
             Ok(0) => return Err(UnexpectedEof.into()),
             Ok(length) => self.received.extend_from_slice(&buffer[..length]),
-            Err(error) if matches!(error.kind(), WouldBlock | TimedOut | Interrupted) => {}
+            Err(error) if matches!(error.kind(), WouldBlock | TimedOut | Interrupted) => {
+                return Ok(false);
+            }
             Err(error) => return Err(error),
         }
-        Ok(())
+        Ok(true)
     }
 
     /// The next message, if all of it has been read.

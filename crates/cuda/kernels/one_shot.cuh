@@ -94,7 +94,7 @@ OUTLINE void wipe(const Comm& comm, u32 parity) {
     __threadfence_system();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void one_shot(const __grid_constant__ Comm comm, const __grid_constant__ Call call) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void one_shot(const __grid_constant__ Comm comm, const __grid_constant__ Call call) {
     const Greeting greeting(comm, call);
     u64& small_calls = comm.counters->blocks[blockIdx.x].small_calls;
     const u32 flag = small_calls % FLAG_PERIOD + 1;

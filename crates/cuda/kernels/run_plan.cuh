@@ -128,7 +128,7 @@ INLINE bool run(const PlanArguments& arguments, const Greeting& greeting) {
     return !is_direct || !any_failed(!part(greeting));
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 2) void run_plan(const __grid_constant__ PlanArguments arguments) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void run_plan(const __grid_constant__ PlanArguments arguments) {
     const Comm& comm = arguments.comm;
     const Greeting greeting(comm, arguments.call);
     u64* saved_messages = &comm.counters->blocks[blockIdx.x].messages[0][0][0];

@@ -74,6 +74,7 @@ unsafe fn launch(
     batches: &mut [Batch<'_>],
     in_context: impl Fn(&mut Batch<'_>, Step<'_>) -> Result<()>,
 ) -> Result<()> {
+    let _launching = crate::reaper::hold_off();
     let longest = batches.iter().map(|batch| batch.requests.len()).max().unwrap_or(0);
     let mut for_all =
         |step: Step<'_>| batches.iter_mut().try_for_each(|batch| in_context(batch, step));

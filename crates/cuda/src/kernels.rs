@@ -97,10 +97,8 @@ impl Kernels {
                 .because(Cause::GpuArchNotBuilt));
         }
         let mut module = 0;
-        let ptx = std::env::var("K_PTX")
-            .map_or(PTX.to_owned(), |path| std::fs::read_to_string(path).unwrap() + "\0"); // knob
         // SAFETY: the text ends in a NUL.
-        unsafe { cu!(gpu.driver, cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
+        unsafe { cu!(gpu.driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
         let kernel = |name: &CStr| {
             let mut function = 0;
             // SAFETY: the module is never unloaded.

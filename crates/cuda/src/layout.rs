@@ -6,7 +6,6 @@ use crate::abi::{
     self, LINE_BYTES, LINE_PAYLOAD, LINES_PER_THREAD, MAX_BLOCKS, MAX_STRIPES, THREADS,
 };
 use crate::kernels::Grid;
-use crate::knob;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -54,14 +53,15 @@ pub(crate) struct Layout {
     stripe_tile_bytes: usize,
     peers: usize,
     small_up_to: usize,
-    block_bytes: usize,
 }
 
 impl Layout {
     /// An arena takes at most 57 MiB on a GPU, and 25 MiB on the host.
     pub(crate) fn new(path: Path, ranks: usize, bounds: Blocks) -> Self {
         let peers = (ranks - 1).max(1);
-        let wanted = bounds.most.unwrap_or(DEFAULT_BLOCKS.max(bounds.fewest));
+        // Half of what fits leaves room for another communicator.
+        let wanted =
+            bounds.most.unwrap_or(DEFAULT_BLOCKS.min(bounds.resident / 2).max(bounds.fewest));
         let blocks = wanted.min(MAX_BLOCKS).min(bounds.resident).min(256 / peers).max(1);
         let stripes = (64 / peers).clamp(1, MAX_STRIPES);
         let budget = if path == Path::Peer { 16 * MIB } else { 5 * MIB };
@@ -72,24 +72,18 @@ impl Layout {
             blocks,
             fewest_blocks: bounds.fewest.min(blocks),
             most_queues: 2 * bounds.resident,
-            tile_bytes: share(
-                2 * budget,
-                blocks * peers * LANES * LINK_DEPTH,
-                knob("K_TILE", 128 * KIB),
-            ),
+            tile_bytes: share(2 * budget, blocks * peers * LANES * LINK_DEPTH, 128 * KIB),
             stripes,
             stripe_tile_bytes: share(budget, stripes * peers * LINK_DEPTH, 256 * KIB),
             peers,
-            small_up_to: knob("K_SMALL", if path == Path::Peer { 512 * KIB } else { 32 * KIB })
-                / peers,
-            block_bytes: knob("K_BLOCK", 8 * KIB),
+            small_up_to: if path == Path::Peer { 512 * KIB / peers } else { 32 * KIB / peers },
         }
     }
 
     pub(crate) fn crossovers(&self) -> Crossovers {
         Crossovers {
-            two_shot: knob("K_TWO", if self.peers == 1 { 4 * MIB } else { 512 * KIB / self.peers }),
-            chain: if self.peers == 1 { usize::MAX } else { knob("K_CHAIN", 8 * MIB) },
+            two_shot: if self.peers == 1 { 8 * MIB } else { 2 * MIB / self.peers },
+            chain: if self.peers == 1 { usize::MAX } else { 8 * MIB },
             direct: if self.path == Path::Peer { 0 } else { usize::MAX },
         }
     }
@@ -150,7 +144,7 @@ impl Layout {
 
     /// The thread blocks for a plan that handles `bytes`.
     pub(crate) fn blocks_for(&self, bytes: usize) -> usize {
-        bytes.div_ceil(self.block_bytes).clamp(self.fewest_blocks, self.blocks)
+        bytes.div_ceil(8 * KIB).clamp(self.fewest_blocks, self.blocks)
     }
 
     /// The tile of a send of `bytes`, which spreads it over the stripes unless it is small.

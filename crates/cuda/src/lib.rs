@@ -32,8 +32,3 @@ pub use graph::Graph;
 pub use group::run_group;
 pub use memory::DeviceMemory;
 pub use stream::Stream;
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-pub(crate) static NO_RECORD: std::sync::OnceLock<bool> = std::sync::OnceLock::new(); // knob

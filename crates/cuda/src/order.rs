@@ -156,9 +156,6 @@ impl Order {
         // SAFETY: the caller's promise. The nodes are of a graph that is still being captured.
         unsafe {
             let Some(Capturing { id, graph }) = capturing else {
-                if crate::NO_RECORD.get_or_init(|| crate::knob("K_NORECORD", 0) == 1) == &true {
-                    return Ok(());
-                } // knob
                 return cu!(gpu.driver, cuEventRecord(event, stream));
             };
             let capture = self

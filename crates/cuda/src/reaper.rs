@@ -1,10 +1,10 @@
 //! Frees GPU resources on a thread of its own, once no communicator has work in flight.
 //!
-//! Freeing waits for the whole GPU. Done at once, it could wait for another communicator's kernel
-//! that is itself waiting for something that the freeing thread has yet to launch.
+//! Freeing waits for the whole GPU, and meanwhile no thread can launch on it. Done at once, it could
+//! wait for a kernel that is itself waiting for one that has yet to be launched.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock, RwLockReadGuard, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -25,6 +25,14 @@ struct State {
 static STATE: Mutex<State> =
     Mutex::new(State { watched: Vec::new(), buried: VecDeque::new(), is_running: false });
 static FINISHED: Condvar = Condvar::new();
+
+static LAUNCHING: RwLock<()> = RwLock::new(());
+
+/// Keeps the reaper out from a group's first launch until its events show that it is in flight.
+#[inline]
+pub(crate) fn hold_off() -> RwLockReadGuard<'static, ()> {
+    LAUNCHING.read().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(crate) fn watch(latest_work: &Arc<Event>) {
     let watched = &mut lock(&STATE).watched;
@@ -66,9 +74,14 @@ fn reap() {
             return FINISHED.notify_all();
         };
         drop(state);
-        while !is_quiet() {
+        let _alone = loop {
+            if let Some(alone) =
+                is_quiet().then(|| LAUNCHING.try_write().ok()).flatten().filter(|_| is_quiet())
+            {
+                break alone;
+            }
             thread::sleep(RETRY);
-        }
+        };
         drop(thing);
     }
 }

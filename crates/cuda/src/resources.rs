@@ -210,10 +210,10 @@ impl Resources {
 
 /// The first rank's failure, if any rank had one.
 fn first_failure(meeting: &mut Meeting, own: Result<()>) -> Result<Result<()>> {
-    let all = meeting.all_gather(&own)?.into_iter().enumerate();
-    Ok(all
-        .map(|(rank, outcome)| outcome.map_err(|error| error.within(format_args!("rank {rank}"))))
-        .collect())
+    let mut all = meeting.all_gather(&own)?.into_iter().enumerate();
+    Ok(all.try_for_each(|(rank, outcome)| {
+        outcome.map_err(|error| error.within(format_args!("rank {rank}")))
+    }))
 }
 
 fn agree_on_blocks(profiles: &[Profile], settings: &Settings) -> Result<Blocks> {

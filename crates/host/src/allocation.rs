@@ -15,6 +15,7 @@ static ALLOCATIONS: Mutex<BTreeMap<usize, Arc<Shared>>> = Mutex::new(BTreeMap::n
 struct Shared {
     /// Never 0, and never reused.
     key: u64,
+    pid: u32,
     segment: Segment,
     mapping: Mapping,
     /// The communicators that were asked to map it, and whether they did.
@@ -32,8 +33,13 @@ impl Allocation {
         let segment = Segment::create(bytes.max(1))?;
         let mapping = segment.map(bytes.max(1), true)?;
         let key = LAST_KEY.fetch_add(1, Ordering::Relaxed) + 1;
-        let allocation =
-            Self(Arc::new(Shared { key, segment, mapping, exports: Mutex::default() }));
+        let allocation = Self(Arc::new(Shared {
+            key,
+            pid: std::process::id(),
+            segment,
+            mapping,
+            exports: Mutex::default(),
+        }));
         lock(&ALLOCATIONS).insert(allocation.address(), Arc::clone(&allocation.0));
         Ok(allocation)
     }
@@ -46,14 +52,34 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        // A forked child must not withdraw it, and the locks may have been held at the fork.
+        if self.0.pid != std::process::id() {
+            return;
+        }
         lock(&ALLOCATIONS).remove(&self.address());
         let memberships =
             lock(&self.0.exports).iter().filter_map(|(each, _)| each.upgrade()).collect::<Vec<_>>();
-        memberships
-            .iter()
-            .filter(|each| !each.is_inherited())
-            .for_each(|each| each.withdraw(&[self.0.key]));
+        memberships.iter().for_each(|each| each.withdraw(&[self.0.key]));
     }
+}
+
+/// The range's offset in the allocation that holds it, and that allocation.
+fn find(address: usize, bytes: usize) -> Option<(usize, Arc<Shared>)> {
+    let allocations = lock(&ALLOCATIONS);
+    let (start, shared) = allocations.range(..=address).next_back()?;
+    (address - start + bytes <= shared.mapping.bytes())
+        .then(|| (address - start, Arc::clone(shared)))
+}
+
+/// Puts the range out of reach of peers that may still write it. Its allocation is staged from now on.
+///
+/// # Safety
+/// Nothing in this process may be writing the range.
+pub(crate) unsafe fn take_back(address: usize, bytes: usize) -> Result<()> {
+    let Some((offset, shared)) = find(address, bytes).filter(|_| bytes > 0) else { return Ok(()) };
+    lock(&ALLOCATIONS).remove(&(address - offset));
+    // SAFETY: the caller's promise.
+    unsafe { shared.mapping.make_private(offset..offset + bytes) }
 }
 
 /// The key of the allocation that holds this range and the range's offset in it, if there is one
@@ -63,12 +89,7 @@ pub(crate) fn export(
     address: usize,
     bytes: usize,
 ) -> Option<(u64, usize)> {
-    let (offset, shared) = {
-        let allocations = lock(&ALLOCATIONS);
-        let (start, shared) = allocations.range(..=address).next_back()?;
-        (address - start + bytes <= shared.mapping.bytes())
-            .then(|| (address - start, Arc::clone(shared)))?
-    };
+    let (offset, shared) = find(address, bytes)?;
     let mut exports = lock(&shared.exports);
     let known = exports.iter().find(|(each, _)| each.as_ptr() == Arc::as_ptr(membership));
     let mapped = known.map(|(_, mapped)| *mapped).unwrap_or_else(|| {

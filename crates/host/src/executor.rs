@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use allhands_control::{Attendant, Meeting, Membership};
 use allhands_core::settings::Settings;
 use allhands_core::{
-    Error, ErrorKind, Kind, Pattern, Request, Result, ScalarValue, Signature, lock, self_copies,
+    Error, Kind, Pattern, Request, Result, ScalarValue, Signature, lock, self_copies,
 };
 use allhands_log::info;
 use allhands_plan::Policy;
@@ -22,8 +22,7 @@ use crate::layout::Layout;
 use crate::offer::Access;
 use crate::transfers::Transfers;
 
-/// How long a failing rank waits for another process to let go of its buffers. That one may be
-/// frozen or dead, and cannot crash on them, as it keeps them mapped.
+/// How long a failing rank waits for another process, which may be frozen, to let go of its buffers.
 const LEASE_PATIENCE: Duration = Duration::from_millis(200);
 
 /// Runs one rank's calls.
@@ -167,6 +166,10 @@ impl<'a> Batch<'a> {
             requests.iter().filter(|request| request.is_transfer_with_peer(membership.rank()))
         {
             membership.record(Signature::of(request));
+            // A small send does not wait, and so would not find out.
+            if request.kind == Kind::Send && membership.is_gone(request.root) {
+                return Err(membership.raise(membership.departure_of(request.root)));
+            }
             // SAFETY: the caller's promise.
             unsafe { state.transfers.add(request) };
         }
@@ -254,21 +257,29 @@ impl<'a> Batch<'a> {
     #[cold]
     fn abandon(&mut self) {
         let Executor { membership, lease, .. } = self.executor;
-        let rank = membership.rank();
-        let message =
-            format!("rank {rank} gave up a call because another call of its group failed");
-        membership.raise(Error::new(ErrorKind::Remote, message).about(rank));
+        membership.give_up("a call because another call of its group failed");
         self.state.endpoint.access.release();
-        if self.current.as_ref().is_some_and(|current| current.is_open) {
-            lease.revoke();
-            let (start, mut backoff) = (Instant::now(), Backoff::new(true));
-            for peer in peers(rank, membership.ranks()) {
-                while !lease.is_returned_by(peer)
-                    && (membership.is_sibling(peer) || start.elapsed() < LEASE_PATIENCE)
-                {
-                    backoff.pause();
-                }
+        let Some(Collective { call, .. }) = self.current.as_ref().filter(|current| current.is_open)
+        else {
+            return;
+        };
+        lease.revoke();
+        let (rank, ranks) = (membership.rank(), membership.ranks());
+        let (start, mut backoff) = (Instant::now(), Backoff::new(true));
+        while let Some(peer) = peers(rank, ranks)
+            .filter(|&peer| !lease.is_returned_by(peer))
+            .max_by_key(|&peer| membership.is_sibling(peer))
+        {
+            let output = call.request.extents(rank, ranks).1;
+            // SAFETY: the output is this call's, and no sibling holds the lease.
+            let take_back = || unsafe { allocation::take_back(call.request.output, output) };
+            if !membership.is_sibling(peer)
+                && start.elapsed() > LEASE_PATIENCE
+                && take_back().is_ok()
+            {
+                return;
             }
+            backoff.pause();
         }
     }
 }

@@ -15,10 +15,11 @@ fn outputs(id: &UniqueId, place: (usize, usize), algorithm: &str, interpret: boo
     let mut source = Source::default();
     source.offer_default("NCCL_ALGO", algorithm).unwrap();
     let settings = Settings::read(&source).unwrap();
-    let executor = Meeting::hold(id, place, &settings, false, &Arc::default(), |meeting| {
-        let membership = Membership::join(meeting)?;
-        Executor::new(meeting, &membership, &settings)
-    });
+    let executor =
+        Meeting::hold(id, place, &settings, false, (&Arc::default(), &|| Ok(())), |meeting| {
+            let membership = Membership::join(meeting)?;
+            Executor::new(meeting, &membership, &settings)
+        });
     let executor = executor.unwrap();
     lock(&executor.state).plans.interpret_all = interpret;
 

@@ -2,7 +2,10 @@
 //!
 //! This crate is internal. Its interface changes without notice; use the `allhands` crate.
 
+mod latest;
 mod time;
+
+pub use latest::{latest_warning, remember};
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -118,6 +121,7 @@ pub fn version(text: &str) {
 /// Logs a warning from `function`, from `WARN` up. Returns whether it did.
 #[track_caller]
 pub fn warn(function: &str, text: impl Display) -> bool {
+    remember(function, &text);
     let Some(logger) = LOGGER.get().filter(|logger| logger.level >= Level::Warn) else {
         return false;
     };

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use allhands::{Communicator, Error, Pending, ReduceOp, Registration, Result, Scalar};
 use allhands_core::lock;
@@ -18,15 +18,19 @@ pub(crate) enum Origin {
     Split(Pending<Option<Communicator>>),
 }
 
+/// A split under way, and a hold on it if nothing else has one.
+type Child = (Weak<Comm>, Option<Arc<Comm>>);
+
 pub(crate) struct Comm {
     registrations: Mutex<BTreeMap<usize, Registration>>,
-    origin: Origin,
+    /// Set when its group ends.
+    origin: OnceLock<Result<Origin>>,
     pub(crate) is_blocking: bool,
     is_finalized: AtomicBool,
     /// Whether a failure has been logged, as watchdogs ask again and again.
     pub(crate) was_reported: AtomicBool,
     /// The splits of a non-blocking communicator, which are polled on it.
-    children: Mutex<Vec<Arc<Comm>>>,
+    children: Mutex<Vec<Child>>,
     ops: Mutex<BTreeMap<c_int, Scalar>>,
 }
 
@@ -37,8 +41,8 @@ fn fresh_number() -> usize {
 }
 
 impl Comm {
-    pub(crate) fn new(origin: Origin, is_blocking: bool) -> Arc<Self> {
-        let (registrations, is_finalized, was_reported, children, ops) = Default::default();
+    pub(crate) fn new(is_blocking: bool) -> Arc<Self> {
+        let (registrations, origin, is_finalized, was_reported, children, ops) = Default::default();
         Arc::new(Self {
             registrations,
             origin,
@@ -50,21 +54,19 @@ impl Comm {
         })
     }
 
-    /// `None` while it is being made; then the communicator, which a split without a colour lacks.
-    #[inline]
-    fn poll(&self) -> Option<Result<Option<&Communicator>>> {
-        Some(match &self.origin {
-            Origin::Init(pending) => pending.poll()?.map(Some),
-            Origin::Split(pending) => pending.poll()?.map(Option::as_ref),
-        })
+    /// Starts making it, unless it was aborted first.
+    pub(crate) fn start(&self, start: impl FnOnce() -> Result<Origin>) {
+        self.origin.get_or_init(start);
     }
 
-    /// Waits until it has been made.
-    pub(crate) fn wait(&self) -> Result<()> {
-        match &self.origin {
-            Origin::Init(pending) => pending.wait().map(drop),
-            Origin::Split(pending) => pending.wait().map(drop),
-        }
+    /// `None` while it is being made; then the communicator, which a split without a colour lacks.
+    #[inline]
+    pub(crate) fn poll(&self) -> Option<Result<Option<&Communicator>>> {
+        Some(match self.origin.get()? {
+            Ok(Origin::Init(pending)) => pending.poll()?.map(Some),
+            Ok(Origin::Split(pending)) => pending.poll()?.map(Option::as_ref),
+            Err(error) => Err(error.clone()),
+        })
     }
 
     #[inline]
@@ -105,22 +107,23 @@ impl Comm {
         })
     }
 
-    pub(crate) fn adopt(&self, child: Arc<Comm>) {
-        lock(&self.children).push(child);
+    /// A split without a colour has no handle, so this is what keeps it going.
+    pub(crate) fn adopt(&self, child: &Arc<Comm>, has_handle: bool) {
+        lock(&self.children)
+            .push((Arc::downgrade(child), (!has_handle).then(|| Arc::clone(child))));
     }
 
     fn has_pending_children(&self) -> Result<bool> {
-        let mut children = lock(&self.children);
-        let made: Vec<_> =
-            children.extract_if(.., |child| matches!(child.poll(), Some(Ok(_)))).collect();
-        let pending = children
-            .iter()
-            .try_for_each(|child| child.poll().transpose().map(drop))
-            .map(|()| !children.is_empty());
-        // A child that was destroyed meanwhile goes here, which must not happen under the lock.
-        drop(children);
-        drop(made);
-        pending
+        let (mut children, mut failure) = (lock(&self.children), Ok(()));
+        children.retain(|(child, _)| match child.upgrade().as_deref().map(Comm::poll) {
+            Some(None) => true,
+            Some(Some(Err(error))) => {
+                failure = Err(error);
+                false
+            }
+            _ => false,
+        });
+        failure.map(|()| !children.is_empty())
     }
 
     /// Refuses further work.
@@ -130,15 +133,20 @@ impl Comm {
         Ok(())
     }
 
+    pub(crate) fn reopen(&self) {
+        self.is_finalized.store(false, Relaxed);
+    }
+
     /// Waits for the work that is queued, if it was ever made.
     pub(crate) fn drain(&self) -> Result<()> {
         self.ready()?.synchronize()
     }
 
     pub(crate) fn abort(&self) {
-        match &self.origin {
-            Origin::Init(pending) => pending.abort(),
-            Origin::Split(pending) => pending.abort(),
+        match self.origin.get_or_init(|| Err(Error::aborted())) {
+            Ok(Origin::Init(pending)) => pending.abort(),
+            Ok(Origin::Split(pending)) => pending.abort(),
+            Err(_) => {}
         }
         if let Ok(communicator) = self.ready() {
             communicator.abort();

@@ -1,16 +1,16 @@
-//! Making communicators. They start at the call; a blocking caller then waits, at the end of its
-//! group if it is in one. The handle is written first, so that another thread can abort.
+//! Making communicators. The arguments are copied at the call, and the work starts when its group
+//! ends. The handle is written first, so that another thread can abort.
 
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
-use allhands::{Communicator, Device, Result, UniqueId};
+use allhands::{Communicator, Device, Error, Result, UniqueId};
 
 use crate::arguments::{Out, null, positive};
 use crate::comm::{Comm, Origin};
 use crate::config::{Options, RawConfig};
-use crate::group::{self, Deferred};
+use crate::group::{self, Deferred, Making};
 use crate::handles::Handle;
 use crate::outcome::Code;
 
@@ -21,23 +21,29 @@ const NO_COLOR: c_int = -1;
 #[repr(C)]
 struct RawId([u8; UniqueId::BYTES]);
 
-fn start(id: &UniqueId, rank: usize, size: usize, options: &Options) -> Result<Arc<Comm>> {
-    let pending = Communicator::start(id, rank, size, &options.config)?;
-    Ok(Comm::new(Origin::Init(pending), options.is_blocking))
+fn joining(
+    id: UniqueId,
+    rank: usize,
+    size: usize,
+    Options { config, is_blocking }: Options,
+) -> Making {
+    let start = Box::new(move || Communicator::start(&id, rank, size, &config).map(Origin::Init));
+    Making { comm: Comm::new(is_blocking), start, is_blocking }
 }
 
-/// Hands out `comms`, and takes them back if making them has failed by the time it returns.
-fn publish(comms: Vec<Arc<Comm>>, is_blocking: bool, set: impl Fn(usize, Handle)) -> Result<Code> {
-    let handles = comms.iter().cloned().map(Handle::issue).collect::<Result<Vec<_>>>()?;
+/// Hands out the communicators, and takes them back if they have failed by the time it returns.
+fn publish(makings: Vec<Making>, set: impl Fn(usize, Handle)) -> Result<Code> {
+    let handles = makings
+        .iter()
+        .map(|making| Handle::issue(Arc::clone(&making.comm)))
+        .collect::<Result<Vec<_>>>()?;
     handles.iter().enumerate().for_each(|(index, handle)| set(index, *handle));
-    group::submit(comms.into_iter().map(|comm| Deferred::Making { comm, is_blocking })).inspect_err(
-        |_| {
-            for (index, handle) in handles.iter().enumerate() {
-                set(index, Handle::NULL);
-                handle.retire();
-            }
-        },
-    )
+    group::submit(makings.into_iter().map(Deferred::Make)).inspect_err(|_| {
+        for (index, handle) in handles.iter().enumerate() {
+            set(index, Handle::NULL);
+            handle.retire();
+        }
+    })
 }
 
 /// # Safety
@@ -52,11 +58,12 @@ unsafe fn init(
     let comm = comm.checked("comm")?;
     comm.set(Handle::NULL);
     let (size, id) = (positive("nranks", size)?, UniqueId::from_bytes(&id.0)?);
+    if rank as usize >= size {
+        return Err(Error::invalid_argument(format!("there is no rank {rank} among {size} ranks")));
+    }
     // SAFETY: the caller's promise.
     let options = unsafe { Options::read(config, Device::current()?) }?;
-    publish(vec![start(&id, rank as usize, size, &options)?], options.is_blocking, |_, handle| {
-        comm.set(handle)
-    })
+    publish(vec![joining(id, rank as usize, size, options)], |_, handle| comm.set(handle))
 }
 
 export! {
@@ -78,9 +85,14 @@ export! {
     fn ncclCommInitRankScalable(
         comm: Out<Handle>, size: c_int, rank: c_int, count: c_int, ids: *const RawId, config: *const RawConfig,
     ) {
-        positive("nId", count)?;
+        let (count, ids) = (positive("nId", count)?, ptr::NonNull::new(ids.cast_mut()).ok_or_else(|| null("commIds"))?);
+        // SAFETY: the C caller promises `count` ids.
+        let ids = unsafe { std::slice::from_raw_parts(ids.as_ptr(), count) };
+        // The first id is enough.
+        let spare = ids.iter().filter(|id| rank == 0 && id.0 != ids[0].0);
+        spare.filter_map(|id| UniqueId::from_bytes(&id.0).ok()).for_each(UniqueId::discard);
         // SAFETY: the C caller's promise.
-        unsafe { init(comm, size, ids.as_ref().ok_or_else(|| null("commIds"))?, rank, config) }
+        unsafe { init(comm, size, &ids[0], rank, config) }
     }
 
     fn ncclCommInitAll(comms: Out<Handle>, size: c_int, ordinals: *const c_int) {
@@ -92,9 +104,10 @@ export! {
             // SAFETY: the configuration is null.
             unsafe { Options::read(ptr::null(), if on_host { Device::Host } else { Device::Cuda(ordinal) }) }
         });
-        let (options, id) = (options.collect::<Result<Vec<_>>>()?, UniqueId::loopback()?);
-        let started = options.iter().enumerate().map(|(rank, options)| start(&id, rank, size, options));
-        publish(started.collect::<Result<_>>()?, options[0].is_blocking, |rank, handle| comms.set_at(rank, handle))
+        let options = options.collect::<Result<Vec<_>>>()?;
+        let id = UniqueId::loopback()?;
+        let makings = options.into_iter().enumerate().map(|(rank, options)| joining(id, rank, size, options));
+        publish(makings.collect(), |rank, handle| comms.set_at(rank, handle))
     }
 
     fn ncclCommSplit(parent: Handle, color: c_int, key: c_int, child: Out<Handle>, config: *const RawConfig) {
@@ -104,14 +117,20 @@ export! {
         let communicator = parent.ready()?;
         // SAFETY: the C caller's promise.
         let options = (!config.is_null()).then(|| unsafe { Options::read(config, communicator.device()) }).transpose()?;
-        let pending = communicator.start_split((color != NO_COLOR).then_some(color as u32), key, options.as_ref().map(|options| &options.config))?;
-        let comm = Comm::new(Origin::Split(pending), options.map_or(parent.is_blocking, |options| options.is_blocking));
-        if !parent.is_blocking {
-            parent.adopt(Arc::clone(&comm));
+        let comm = Comm::new(options.as_ref().map_or(parent.is_blocking, |options| options.is_blocking));
+        let (color, is_blocking) = ((color != NO_COLOR).then_some(color as u32), parent.is_blocking);
+        let adopted = Arc::clone(&comm);
+        let start = Box::new(move || {
+            if !is_blocking {
+                parent.adopt(&adopted, color.is_some());
+            }
+            let config = options.map(|options| options.config);
+            parent.ready()?.start_split(color, key, config.as_ref()).map(Origin::Split)
+        });
+        let making = Making { comm, start, is_blocking };
+        match color {
+            Some(_) => publish(vec![making], |_, handle| child.set(handle)),
+            None => group::submit([Deferred::Make(making)]),
         }
-        if color == NO_COLOR {
-            return group::submit([Deferred::Making { comm, is_blocking: parent.is_blocking }]);
-        }
-        publish(vec![comm], parent.is_blocking, |_, handle| child.set(handle))
     }
 }

@@ -1,6 +1,7 @@
 //! `libnccl.so.2`: NCCL's C interface. Each function checks, converts, calls the `allhands` crate
 //! and maps the result. `include/nccl.h` documents them, and what their callers must promise.
-#![allow(non_snake_case)]
+// The names and the arguments are NCCL's.
+#![allow(non_snake_case, clippy::too_many_arguments)]
 
 /// Exports each function under its name and its `p` twin, which profilers call.
 macro_rules! export_plain {

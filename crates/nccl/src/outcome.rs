@@ -2,11 +2,9 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{Mutex, Once};
+use std::sync::Once;
 
 use allhands::{Error, ErrorKind, Result};
-use allhands_core::lock;
 
 /// An `ncclResult_t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +35,6 @@ impl Code {
     }
 }
 
-/// C may keep the pointer for ever and on any thread, so this is one buffer that ends in a NUL.
-static LAST_ERROR: [AtomicU8; 1024] = [const { AtomicU8::new(0) }; 1024];
-
 /// Runs the body of an exported function.
 #[inline]
 pub(crate) fn guard(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
@@ -60,17 +55,14 @@ pub(crate) fn guard(function: &str, body: impl FnOnce() -> Result<Code>) -> Code
 #[cold]
 pub(crate) fn report(function: &str, error: &Error) -> Code {
     static START_LOGGING: Once = Once::new();
-    START_LOGGING.call_once(|| drop(allhands_log::read_settings(&[])));
+    START_LOGGING.call_once(|| {
+        // Logging cannot start while a setting is bad, and the user must hear of that.
+        if let Err(error) = allhands_log::read_settings(&[]) {
+            allhands_log::notice("settings", &error.to_string());
+        }
+    });
     allhands_log::warn(function, error);
-    remember(function, error);
     Code::of(error)
-}
-
-pub(crate) fn remember(function: &str, error: &Error) {
-    static WRITING: Mutex<()> = Mutex::new(());
-    let (_writing, text) = (lock(&WRITING), format!("{function}: {error}"));
-    let bytes = text[..text.floor_char_boundary(LAST_ERROR.len() - 1)].bytes().chain([0]);
-    LAST_ERROR.iter().zip(bytes).for_each(|(cell, byte)| cell.store(byte, Ordering::Relaxed));
 }
 
 const DESCRIPTIONS: [&CStr; 9] = [
@@ -91,6 +83,6 @@ export_plain! {
     }
 
     fn ncclGetLastError(_comm: *mut c_void) -> *const c_char {
-        LAST_ERROR.as_ptr().cast()
+        allhands_log::latest_warning()
     }
 }

@@ -64,7 +64,7 @@ export! {
             if !comm.was_reported.swap(true, Ordering::Relaxed) {
                 return outcome::report("ncclCommGetAsyncError", &error);
             }
-            outcome::remember("ncclCommGetAsyncError", &error);
+            allhands_log::remember("ncclCommGetAsyncError", &error);
             Code::of(&error)
         }));
         Ok(Code::Success)

@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 use allhands_core::{Cause, Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Flock, FlockOffsetType, FlockType};
 
 /// A zero-filled file in memory.
@@ -144,6 +144,28 @@ impl Mapping {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+
+    /// Replaces the pages that `range` touches with a copy that no other process can write.
+    ///
+    /// # Safety
+    /// `range` must lie within the mapping. Writes to those pages meanwhile may be lost.
+    pub unsafe fn make_private(&self, range: std::ops::Range<usize>) -> Result<()> {
+        let page = rustix::param::page_size();
+        let start = range.start / page * page;
+        let (pages, bytes) =
+            (self.start().wrapping_add(start), range.end.next_multiple_of(page) - start);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the copy is a new mapping, which then takes the place of pages that are ours.
+        let moved = unsafe {
+            rustix::mm::mmap_anonymous(ptr::null_mut(), bytes, access, MapFlags::PRIVATE).and_then(
+                |copy| {
+                    pages.copy_to_nonoverlapping(copy.cast(), bytes);
+                    rustix::mm::mremap_fixed(copy, bytes, bytes, MremapFlags::MAYMOVE, pages.cast())
+                },
+            )
+        };
+        moved.map(drop).map_err(|error| Error::system("take back shared memory", error))
+    }
 }
 
 impl Drop for Mapping {
@@ -163,6 +185,20 @@ mod tests {
         assert!(rustix::fs::fstat(&segment).unwrap().st_blocks * 512 >= 3 << 20);
         assert_eq!(rustix::fs::ftruncate(&segment, 0), Err(Errno::PERM));
         assert!(segment.map((3 << 20) + 1, false).is_err());
+    }
+
+    #[test]
+    fn private_pages_keep_their_bytes_and_no_longer_follow_the_segment() {
+        let segment = Segment::create(1 << 20).unwrap();
+        let (own, peer) =
+            (segment.map(1 << 20, false).unwrap(), segment.map(1 << 20, false).unwrap());
+        // SAFETY: all lies within the mappings.
+        unsafe {
+            peer.start().write_bytes(1, 1 << 20);
+            own.make_private(100..200).unwrap();
+            peer.start().write_bytes(2, 1 << 20);
+            assert_eq!((*own.start().add(150), *own.start().add(1 << 19)), (1, 2));
+        }
     }
 
     #[test]

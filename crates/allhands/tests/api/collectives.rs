@@ -133,8 +133,8 @@ impl Case {
             Op::PreMulSum if rng.bool() => {
                 ReduceOp::PreMulSum(Scalar::from_bits(self.data_type, words[rank.rank][PERIOD]))
             }
-            // SAFETY: the factor was just written there.
             Op::PreMulSum => {
+                // SAFETY: the factor was just written there.
                 ReduceOp::PreMulSum(unsafe { Scalar::resident(self.data_type, rank.at(0).cast()) })
             }
         };

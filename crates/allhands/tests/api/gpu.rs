@@ -51,8 +51,10 @@ fn calls_stay_in_order_across_streams() {
 #[ignore = "needs a GPU: run tools/gpu-suite"]
 fn graphs_replay_among_eager_calls_and_each_other() {
     for world in
-        [World::threads(3), World::processes(3), World { private: !0, ..World::processes(3) }]
+        [World::processes(3), World { private: !0, ..World::processes(3) }, World::threads(3)]
     {
+        eprintln!("world {} {}", world.processes, world.private); // knob
+
         world.run(|rank| {
             let ([first, second], (next, previous)) =
                 ([(); 2].map(|()| new_stream(rank)), ((rank.rank + 1) % 3, (rank.rank + 2) % 3));
@@ -76,7 +78,11 @@ fn graphs_replay_among_eager_calls_and_each_other() {
                 group.run()
             });
             let (sums, passes) = (sums.unwrap(), passes.unwrap());
-            for _ in 0..10 {
+            for i in 0..10 {
+                if i < 2 || i == 9 {
+                    eprintln!("r{} i{i}", rank.rank);
+                } // knob
+
                 // SAFETY: the memory outlives the replays.
                 unsafe { sums.launch(&first) }.unwrap();
                 rank.communicator.run(rank.sum(0, LARGE).on(&second)).unwrap();

@@ -200,7 +200,8 @@ pub(crate) fn this_test() -> Command {
         "--include-ignored",
         "--nocapture",
     ]);
-    command.stdout(process::Stdio::null());
+    // Under MPS, only four processes can have as many hardware queues as the suite gives this one.
+    command.stdout(process::Stdio::null()).env("CUDA_DEVICE_MAX_CONNECTIONS", "8");
     command
 }
 

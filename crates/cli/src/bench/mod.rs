@@ -35,8 +35,10 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
     // Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
     const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
     if options.ranks_per_process() > 1 && env::var_os(QUEUES).is_none() {
+        // Under MPS all processes draw on one supply of queues.
+        let queues = (2 * options.ranks_per_process() + 2).min(32);
         // SAFETY: no other thread has been started.
-        unsafe { env::set_var(QUEUES, "32") };
+        unsafe { env::set_var(QUEUES, queues.to_string()) };
     }
     let machine = Machine::find(&options)?;
     if let Some(process) = launch::inherited_index() {
@@ -81,7 +83,7 @@ fn run_ranks(
         let work = move || {
             let (options, machine, ids) = &*shared;
             // Waking the supervisor takes a core from a rank, so it is done only when needed.
-            let on_progress = || drop((options.timeout > 0).then(|| sender.send(News::Progress)));
+            let on_progress = || _ = options.timeout > 0 && sender.send(News::Progress).is_ok();
             let _ =
                 sender.send(News::Ended(rank, rank::run(options, machine, ids, rank, on_progress)));
         };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use allhands::{DataType, Error, Result};
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 
 use super::operation::Operation;
 
@@ -84,9 +84,9 @@ pub(crate) struct Options {
     /// The reduction
     #[arg(short = 'o', long, default_value = "sum")]
     op: Reduction,
-    /// The type of the elements
-    #[arg(short = 'd', long, default_value = "float", value_parser = [&TYPE_NAMES[..], &["all"]].concat())]
-    datatype: String,
+    /// The type of the elements, or a comma list of types
+    #[arg(short = 'd', long, value_delimiter = ',', action = ArgAction::Set, default_value = "float", value_parser = [&TYPE_NAMES[..], &["all"]].concat())]
+    datatype: Vec<String>,
     /// The root; `all` or -1 for each rank in turn
     #[arg(short = 'r', long, default_value = "0", allow_negative_numbers = true, value_parser = parse_root)]
     root: std::option::Option<usize>,
@@ -235,7 +235,7 @@ impl Options {
         let types = DataType::ALL
             .iter()
             .zip(TYPE_NAMES)
-            .filter(|(_, name)| ["all", name].contains(&&*self.datatype));
+            .filter(|(_, name)| self.datatype.iter().any(|each| each == name || each == "all"));
         let reductions: Vec<_> = match self.op {
             _ if !self.operation.reduces() => vec![None],
             Reduction::All => Reduction::value_variants()

@@ -1,0 +1,204 @@
+/* The C interface of allhands, which is binary compatible with NCCL's.
+ *
+ * A communicator is for the GPU that is current when it is made, or for host memory if the machine
+ * has no GPU or ALLHANDS_DEVICE=cpu. On a GPU, a call is queued on its stream and returns. On the
+ * host it takes ordinary pointers, ignores the stream, and is over when it (or the outermost
+ * ncclGroupEnd) returns. This header needs no CUDA headers, and works beside them.
+ *
+ * SPDX-License-Identifier: MIT
+ */
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <limits.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define ALLHANDS 1
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 30
+#define NCCL_PATCH 7
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION(major, minor, patch) \
+    ((major) * ((major) > 2 || (minor) > 8 ? 10000 : 1000) + 100 * (minor) + (patch))
+#define NCCL_VERSION_CODE 23007
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct CUstream_st* cudaStream_t;
+
+/* ---- Results ---- */
+
+typedef enum {
+    ncclSuccess,
+    ncclUnhandledCudaError,
+    ncclSystemError,
+    ncclInternalError,
+    ncclInvalidArgument, /* fails only that call, and its group */
+    ncclInvalidUsage,    /* also: ranks disagree, the call is unsupported, or was aborted */
+    ncclRemoteError,     /* another rank failed, died or left while it was needed */
+    ncclInProgress,
+    ncclTimeout, /* never returned */
+    ncclNumResults
+} ncclResult_t;
+
+typedef struct ncclComm* ncclComm_t;
+#define NCCL_COMM_NULL NULL
+
+ncclResult_t ncclGetVersion(int* version);
+const char* ncclGetErrorString(ncclResult_t result);
+/* The process's latest warning, in full. `unused` may be NULL. */
+const char* ncclGetLastError(ncclComm_t unused);
+
+/* ---- Making communicators ---- */
+
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+    char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+#define NCCL_API_MAGIC 0xcafebeef
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_CTA_POLICY_DEFAULT 0
+#define NCCL_CTA_POLICY_EFFICIENCY 1
+#define NCCL_CTA_POLICY_ZERO 2
+
+/* Start from NCCL_CONFIG_INITIALIZER. Only `blocking`, `minCTAs` and `maxCTAs` have an effect. */
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int blocking, cgaClusterSize, minCTAs, maxCTAs;
+    const char* netName;
+    int splitShare, trafficClass;
+    const char* commName;
+    int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer;
+    int nvlinkCentricSched, graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
+} ncclConfig_t;
+
+#define ALLHANDS_UNSET_PAIR_ INT_MIN, INT_MIN
+#define NCCL_CONFIG_INITIALIZER                                                                 \
+    {sizeof(ncclConfig_t), NCCL_API_MAGIC, NCCL_VERSION_CODE, ALLHANDS_UNSET_PAIR_,             \
+     ALLHANDS_UNSET_PAIR_, NULL, ALLHANDS_UNSET_PAIR_, NULL, ALLHANDS_UNSET_PAIR_,              \
+     ALLHANDS_UNSET_PAIR_, ALLHANDS_UNSET_PAIR_, ALLHANDS_UNSET_PAIR_, ALLHANDS_UNSET_PAIR_}
+
+/* Opens a rendezvous for one communicator. This process must stay until all ranks have joined. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id);
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank);
+/* With `blocking` 0 this gives ncclInProgress: poll ncclCommGetAsyncError. `config` may be NULL. */
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank, ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int id_count, ncclUniqueId* ids,
+                                      ncclConfig_t* config);
+/* Makes every rank in this process. Rank i is on devices[i], or on device i if that is NULL. */
+ncclResult_t ncclCommInitAll(ncclComm_t* comms, int ranks, const int* devices);
+
+/* All ranks call it. Each colour makes a communicator, ordered by key and then by parent rank. */
+#define NCCL_SPLIT_NOCOLOR (-1)
+ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* child, ncclConfig_t* config);
+
+/* ---- Asking and ending. The last three accept NULL and never wait for another rank to end. ---- */
+
+ncclResult_t ncclCommCount(const ncclComm_t comm, int* ranks);
+ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* rank);
+/* -1 for host memory. */
+ncclResult_t ncclCommCuDevice(const ncclComm_t comm, int* device);
+/* Safe from any thread at any time. A kernel's failure shows here before its stream moves on. */
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state);
+
+/* Waits for queued work, and refuses more. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+/* Waits for queued work, and frees the communicator. */
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+/* Ends its calls and kernels, from any thread, and frees it. */
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+/* ---- Types and operations ---- */
+
+typedef enum {
+    ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64, ncclUint64,
+    ncclFloat16, ncclFloat32, ncclFloat64, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2,
+    ncclNumTypes,
+    ncclChar = ncclInt8, ncclInt = ncclInt32,
+    ncclHalf = ncclFloat16, ncclFloat = ncclFloat32, ncclDouble = ncclFloat64
+} ncclDataType_t;
+
+typedef enum { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps, ncclMaxRedOp = INT_MAX } ncclRedOp_t;
+
+/* A scalar on the device is read whenever the operation runs; an immediate one is copied at once. */
+typedef enum { ncclScalarDevice, ncclScalarHostImmediate } ncclScalarResidence_t;
+
+/* Makes a sum in which each rank's input is first multiplied by that rank's scalar. */
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
+/* ---- Moving data. `count` is the elements in one rank's block. ---- */
+
+/* In place when input == output. */
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream);
+
+/* In place when input is this rank's block of output. */
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream);
+ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream);
+
+/* In place when output is this rank's block of input. */
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclScatter(const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                         ncclComm_t comm, cudaStream_t stream);
+
+/* Sends match receives in order, with equal count and type. Group those that must overlap. */
+ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream);
+ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream);
+
+/* A thread's calls between these start together at the outermost end. If one fails, none runs. */
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+
+/* ---- Buffers that peers read and write directly ---- */
+
+/* Memory on the current GPU; or on the host, memory that peers map when it is first used. */
+ncclResult_t ncclMemAlloc(void** pointer, size_t bytes);
+ncclResult_t ncclMemFree(void* pointer);
+
+/* Hints, which no other rank has to make at the same time. */
+ncclResult_t ncclCommRegister(const ncclComm_t comm, void* buffer, size_t bytes, void** handle);
+ncclResult_t ncclCommDeregister(const ncclComm_t comm, void* handle);
+
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+#define NCCL_WIN_DEFAULT 0
+#define NCCL_WIN_COLL_SYMMETRIC 1
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t bytes, ncclWindow_t* window, int flags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window);
+
+/* ---- Not supported: these give ncclInvalidUsage. docs/compatibility.md lists the rest. ---- */
+
+#define NCCL_SHRINK_DEFAULT 0
+#define NCCL_SHRINK_ABORT 1
+#define NCCL_REVOKE_DEFAULT 0
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int excluded_count, ncclComm_t* child,
+                            ncclConfig_t* config, int flags);
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags);
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int ranks, const ncclUniqueId* id, int rank, ncclComm_t* child,
+                          ncclConfig_t* config);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

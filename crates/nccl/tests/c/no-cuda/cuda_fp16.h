@@ -1,0 +1,1 @@
+/* NVIDIA's nccl.h includes this, and uses nothing from it. */

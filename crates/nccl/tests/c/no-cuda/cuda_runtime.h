@@ -1,0 +1,3 @@
+/* All that NVIDIA's nccl.h needs of CUDA to compile as C. */
+typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
