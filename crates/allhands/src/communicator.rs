@@ -169,9 +169,7 @@ impl Communicator {
         let Some(request) = self.admit(&call)? else { return Ok(()) };
         self.log(&request);
         let requests = slice::from_ref(&request);
-        if !matches!(request.kind, Kind::Collective(_)) {
-            allhands_core::self_copies(requests, self.rank())?;
-        }
+        allhands_core::self_copies(requests, self.rank())?;
         // SAFETY: the request is valid, and `call` vouched for its buffers and its stream.
         unsafe {
             match &*self.executor {

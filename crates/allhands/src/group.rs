@@ -1,6 +1,6 @@
 use std::{fmt, ptr};
 
-use allhands_core::{Kind, Request, self_copies};
+use allhands_core::{Request, self_copies};
 
 use crate::communicator::Executor;
 use crate::{Call, Communicator, Result};
@@ -36,10 +36,6 @@ struct Batch<'a> {
     first_collective: usize,
 }
 
-fn is_transfer(request: &Request) -> bool {
-    !matches!(request.kind, Kind::Collective(_))
-}
-
 impl<'a> Group<'a> {
     /// An empty group.
     pub fn new() -> Self {
@@ -63,7 +59,7 @@ impl<'a> Group<'a> {
                 self.batches.len() - 1
             });
         let batch = &mut self.batches[index];
-        if !is_transfer(&request) {
+        if !request.is_transfer() {
             batch.first_collective = batch.first_collective.min(self.calls);
         }
         batch.requests.push(request);
@@ -78,7 +74,7 @@ impl<'a> Group<'a> {
         // Sends differ between ranks, so they must not affect the order of the collectives.
         self.batches.sort_by_key(|batch| batch.first_collective);
         for batch in &mut self.batches {
-            batch.requests.sort_by_key(is_transfer);
+            batch.requests.sort_by_key(Request::is_transfer);
             self_copies(&batch.requests, batch.communicator.rank())?;
             batch.communicator.check()?;
         }

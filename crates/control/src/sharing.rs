@@ -105,3 +105,47 @@ impl Meeting {
         segment
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::os::fd::AsRawFd;
+
+    use allhands_core::settings::{Settings, Source};
+
+    use super::*;
+    use crate::UniqueId;
+
+    #[test]
+    fn ranks_that_cannot_pass_descriptors_share_a_file_and_remove_it() {
+        if rustix::fs::access("/dev/shm", rustix::fs::Access::WRITE_OK).is_err() {
+            return eprintln!("skipped: /dev/shm is not writable");
+        }
+        let id = UniqueId::listen_on(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let rank = move |rank: usize| {
+            let settings = Settings::read(&Source::default())?;
+            Meeting::hold(
+                &id,
+                (rank, 2),
+                &settings,
+                false,
+                (&Arc::default(), &|| Ok(())),
+                |meeting| {
+                    // As if rank 1 were a process in another network namespace.
+                    meeting.cards[1].pid += 1;
+                    meeting.cards[1].mailbox = 0;
+                    let segment = meeting.share_segment(4096)?;
+                    let status = rustix::fs::fstat(&*segment).unwrap();
+                    let name =
+                        fs::read_link(format!("/proc/self/fd/{}", segment.as_fd().as_raw_fd()));
+                    assert!(name.unwrap().starts_with("/dev/shm"));
+                    Ok((status.st_ino, status.st_nlink, status.st_blocks))
+                },
+            )
+        };
+        let [first, second] = [0, 1]
+            .map(|index| std::thread::spawn(move || rank(index)))
+            .map(|each| each.join().unwrap().unwrap());
+        assert_eq!((first, first.1, first.2), (second, 0, 8));
+    }
+}

@@ -57,10 +57,16 @@ impl Request {
         (input * self.block_bytes(), output * self.block_bytes())
     }
 
+    /// Whether this is a send or a receive.
+    #[inline]
+    pub fn is_transfer(&self) -> bool {
+        !matches!(self.kind, Kind::Collective(_))
+    }
+
     /// Whether this sends to or receives from a rank other than `rank` itself.
     #[inline]
     pub fn is_transfer_with_peer(&self, rank: usize) -> bool {
-        !matches!(self.kind, Kind::Collective(_)) && self.root != rank
+        self.is_transfer() && self.root != rank
     }
 
     /// Whether peers may reach into the buffers. An all-to-all in place would race.
@@ -89,7 +95,7 @@ impl Request {
     /// Checks what can be checked of the arguments without touching the buffers.
     #[inline]
     pub fn validate(&self, rank: usize, ranks: usize) -> Result<()> {
-        let role = if matches!(self.kind, Kind::Collective(_)) { "root" } else { "peer" };
+        let role = if self.is_transfer() { "peer" } else { "root" };
         if self.root >= ranks {
             let (root, last) = (self.root as isize, ranks - 1);
             return Err(Error::invalid_argument(format!("{role} {root} is not in 0 to {last}")));
@@ -120,6 +126,11 @@ impl Request {
 /// The copies, as source, target and bytes, that `rank`'s sends to itself in one group come to.
 #[inline]
 pub fn self_copies(requests: &[Request], rank: usize) -> Result<Vec<(usize, usize, usize)>> {
+    let has_any = requests.iter().any(|each| each.is_transfer() && each.root == rank);
+    if has_any { match_self_transfers(requests, rank) } else { Ok(Vec::new()) }
+}
+
+fn match_self_transfers(requests: &[Request], rank: usize) -> Result<Vec<(usize, usize, usize)>> {
     let own = |kind| requests.iter().filter(move |each| each.kind == kind && each.root == rank);
     let (mut sends, mut receives, mut copies) = (own(Kind::Send), own(Kind::Receive), Vec::new());
     loop {

@@ -106,7 +106,7 @@ struct Batch<'a> {
 }
 
 fn has_transfers(requests: &[Request]) -> bool {
-    requests.iter().any(|request| !matches!(request.kind, Kind::Collective(_)))
+    requests.iter().any(Request::is_transfer)
 }
 
 impl<'a> Batch<'a> {

@@ -34,20 +34,13 @@ pub(crate) struct Ends {
     pub(crate) transfer_links: Vec<Duplex<TRANSFER_DEPTH>>,
 }
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 impl Layout {
     /// With `crowded`, every round costs a context switch for each rank, so rounds are made large.
     pub(crate) fn new(ranks: usize, crowded: bool) -> Self {
         let share = |budget: usize, slots: usize| (budget / slots).min(128 * KIB) / 128 * 128;
         Self {
             ranks,
-            board: knob(
-                "K_BOARD",
-                if crowded { MIB } else { (64 * KIB * (ranks - 1)).clamp(64 * KIB, MIB) },
-            ),
+            board: if crowded { MIB } else { (256 * KIB * (ranks - 1)).clamp(256 * KIB, MIB) },
             plan: share(2 * MIB, ranks * LANES * LINK_DEPTH),
             transfer: share(3 * MIB, ranks * TRANSFER_DEPTH),
         }
@@ -55,15 +48,15 @@ impl Layout {
 
     pub(crate) fn crossovers(&self) -> Crossovers {
         Crossovers {
-            two_shot: knob("K_TWO", 16 * KIB),
+            two_shot: if self.ranks == 2 { 32 * KIB } else { 8 * KIB },
             chain: usize::MAX,
-            direct: knob("K_DIRECT", 16 * KIB),
+            direct: 16 * KIB,
         }
     }
 
     /// The size of an output from which it is written past the caches.
     pub(crate) fn streams_from(&self) -> usize {
-        knob("K_STREAM", (16 * MIB / self.ranks).max(2 * MIB))
+        (32 * MIB / self.ranks).max(4 * MIB)
     }
 
     pub(crate) fn bytes(&self) -> usize {

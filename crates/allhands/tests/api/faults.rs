@@ -1,6 +1,7 @@
 //! Ranks that disagree, leave, die or abort.
 
 use std::process::Command;
+use std::sync::Barrier;
 use std::{process, thread};
 
 use allhands::Collective::{self, *};
@@ -35,10 +36,11 @@ fn every_rank_learns_of_a_mismatch_and_what_it_was() {
         ),
     ];
     for (usual, odd, words) in cases {
+        let all_done = Barrier::new(3);
         World::threads(3).run(|rank| {
             rank.run(rank.sum(0, 1)).unwrap();
             // A failure reaches all ranks at once, also one that is still in the call before.
-            dawdle();
+            all_done.wait();
             let (collective, count, data_type, op, root) = if rank.rank == 2 { odd } else { usual };
             // SAFETY: the memory holds both buffers.
             let call = unsafe {
@@ -85,9 +87,10 @@ fn a_receive_of_the_wrong_length_fails() {
 #[test]
 fn a_rank_that_leaves_early_is_named() {
     for count in [1, LARGE] {
+        let all_done = Barrier::new(3);
         World::threads(3).run(|rank| {
             rank.run(rank.sum(0, 7)).unwrap();
-            dawdle();
+            all_done.wait();
             if rank.rank != 1 {
                 let error = rank.run(rank.sum(0, count)).unwrap_err();
                 assert_eq!((error.kind(), error.peer()), (ErrorKind::Remote, Some(1)), "{error}");
@@ -153,7 +156,7 @@ fn a_rank_that_finishes_and_goes_fails_nobody() {
 #[test]
 fn abort_ends_a_call_that_another_thread_is_waiting_in() {
     for (count, sends) in [(1, false), (LARGE, false), (2 * LARGE + 9, true)] {
-        let has_aborted = std::sync::Barrier::new(2);
+        let has_aborted = Barrier::new(2);
         World::threads(2).run(|rank| {
             if rank.rank == 0 {
                 let call = if sends { send(rank, 0, count, 1) } else { rank.sum(0, count) };

@@ -2,7 +2,9 @@
 
 use std::sync::OnceLock;
 
-use half::f16;
+use half::{bf16, f16};
+
+use super::number::each;
 
 /// The bytes that [`Isa::stream`] writes, and the alignment that it needs.
 pub(super) const STREAM_BYTES: usize = 32;
@@ -62,6 +64,19 @@ pub(super) trait Isa {
         floats.map(f16::from_f32)
     }
 
+    #[inline(always)]
+    fn widen_bfloats<const N: usize>(bfloats: [bf16; N]) -> [f32; N] {
+        each(bfloats, |lane| f32::from_bits(u32::from(lane.to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn narrow_to_bfloats<const N: usize>(floats: [f32; N]) -> [bf16; N] {
+        each(floats, |lane| {
+            let rounded = lane.to_bits().wrapping_add(0x7fff + ((lane.to_bits() >> 16) & 1)) >> 16;
+            bf16::from_bits(if lane.is_nan() { 0x7fff } else { rounded } as u16)
+        })
+    }
+
     /// Copies [`STREAM_BYTES`], past the caches if it can.
     ///
     /// # Safety
@@ -96,10 +111,27 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use half::f16;
+    use half::{bf16, f16};
+
+    use super::{Isa, Portable};
 
     /// AVX2 with F16C.
     pub(in crate::arithmetic) struct Avx;
+
+    /// # Safety
+    /// The machine must have AVX2.
+    #[inline(always)]
+    unsafe fn round_to_top_half(floats: __m256) -> __m256i {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let bits = _mm256_castps_si256(floats);
+            let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded =
+                _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), is_odd);
+            let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(floats, floats));
+            _mm256_blendv_epi8(rounded, _mm256_set1_epi32(i32::MAX), is_nan)
+        }
+    }
 
     /// Converts eight lanes at a time, padding the last eight.
     #[inline(always)]
@@ -117,7 +149,47 @@ mod x86 {
         to
     }
 
-    impl super::Isa for Avx {
+    impl Isa for Avx {
+        /// Even lanes go to one vector and odd lanes to the next, which needs no shuffle.
+        #[inline(always)]
+        fn widen_bfloats<const N: usize>(bfloats: [bf16; N]) -> [f32; N] {
+            if !N.is_multiple_of(16) {
+                return Portable::widen_bfloats(bfloats);
+            }
+            let mut floats = [0.0; N];
+            for (from, to) in bfloats.as_chunks::<16>().0.iter().zip(floats.as_chunks_mut::<16>().0)
+            {
+                // SAFETY: see `Isa`; the arrays and the vectors have the same bits.
+                *to = unsafe {
+                    let pairs = transmute::<[bf16; 16], __m256i>(*from);
+                    let odd = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
+                    transmute::<[__m256i; 2], [f32; 16]>([_mm256_slli_epi32::<16>(pairs), odd])
+                };
+            }
+            floats
+        }
+
+        #[inline(always)]
+        fn narrow_to_bfloats<const N: usize>(floats: [f32; N]) -> [bf16; N] {
+            if !N.is_multiple_of(16) {
+                return Portable::narrow_to_bfloats(floats);
+            }
+            let mut bfloats = [bf16::ZERO; N];
+            for (from, to) in floats.as_chunks::<16>().0.iter().zip(bfloats.as_chunks_mut::<16>().0)
+            {
+                // SAFETY: as above.
+                *to = unsafe {
+                    let [even, odd] = transmute::<[f32; 16], [__m256; 2]>(*from);
+                    let even = _mm256_srli_epi32::<16>(round_to_top_half(even));
+                    transmute::<__m256i, [bf16; 16]>(_mm256_blend_epi16::<0xaa>(
+                        even,
+                        round_to_top_half(odd),
+                    ))
+                };
+            }
+            bfloats
+        }
+
         #[inline(always)]
         fn widen_halves<const N: usize>(halves: [f16; N]) -> [f32; N] {
             by_eights(

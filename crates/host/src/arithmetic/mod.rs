@@ -68,7 +68,8 @@ pub(crate) unsafe fn copy(source: usize, target: Target, bytes: usize) {
     }
     // SAFETY: the caller's promise. The sum of one byte is that byte.
     unsafe {
-        if target.streams {
+        // From this size the C library uses `rep movsb`, which some alignments slow several times.
+        if target.streams || bytes >= 2048 {
             let sources = &[Source { address: source, factor: 0 }];
             kernel(DataType::U8, Fold::Sum)(&Job {
                 sources,

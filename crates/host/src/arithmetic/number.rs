@@ -26,7 +26,7 @@ pub(super) trait Number: Copy + Default + PartialOrd {
     }
 }
 
-/// An element type, and how it gets to and from its [`Number`].
+/// An element type, and how it gets to and from its [`Number`]. The lanes may be reordered there.
 pub(super) trait Lane: Element {
     type Wide: Number;
 
@@ -131,13 +131,18 @@ floats!(f32, f64);
 
 lane!(F8E4M3, f32, F8E4M3::to_f32, F8E4M3::from_f32);
 lane!(F8E5M2, f32, F8E5M2::to_f32, F8E5M2::from_f32);
-lane!(bf16, f32, |lane| f32::from_bits(u32::from(lane.to_bits()) << 16), round_to_bfloat);
+impl Lane for bf16 {
+    type Wide = f32;
 
-#[inline(always)]
-fn round_to_bfloat(value: f32) -> bf16 {
-    let bits = value.to_bits();
-    let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16;
-    bf16::from_bits(if value.is_nan() { 0x7fff } else { rounded } as u16)
+    #[inline(always)]
+    fn widen<I: Isa, const N: usize>(lanes: [Self; N]) -> [f32; N] {
+        I::widen_bfloats(lanes)
+    }
+
+    #[inline(always)]
+    fn narrow<I: Isa, const N: usize>(lanes: [f32; N]) -> [Self; N] {
+        I::narrow_to_bfloats(lanes)
+    }
 }
 
 impl Lane for f16 {
