@@ -71,6 +71,11 @@ impl Membership {
         self.cards[peer].shares_process_with(&self.cards[self.rank])
     }
 
+    /// The number of ranks in this process.
+    pub fn siblings(&self) -> usize {
+        (0..self.ranks()).filter(|&peer| self.is_sibling(peer)).count()
+    }
+
     /// Whether `other` is a rank of the same communicator.
     pub fn is_peer_of(&self, other: &Membership) -> bool {
         self.cards[0].secret == other.cards[0].secret

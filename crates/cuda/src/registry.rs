@@ -47,8 +47,7 @@ impl Registry {
         resources: &Arc<Resources>,
         among_siblings: bool,
     ) -> Self {
-        let ranks = membership.ranks();
-        let siblings = (0..ranks).filter(|&peer| membership.is_sibling(peer)).count();
+        let (ranks, siblings) = (membership.ranks(), membership.siblings());
         Self {
             membership: Arc::clone(membership),
             resources: Arc::clone(resources),

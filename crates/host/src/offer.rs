@@ -46,8 +46,7 @@ impl Access {
         imports: Arc<Imports>,
         among_siblings: bool,
     ) -> Self {
-        let ranks = membership.ranks();
-        let siblings = (0..ranks).filter(|&peer| membership.is_sibling(peer)).count();
+        let (ranks, siblings) = (membership.ranks(), membership.siblings());
         Self {
             membership: Arc::clone(membership),
             imports,

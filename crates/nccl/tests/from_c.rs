@@ -135,3 +135,13 @@ fn bad_settings_are_named_even_with_logging_off() {
         "allhands: warning: NCCL_P2P_DISABEL is not a setting; did you mean NCCL_P2P_DISABLE?\n"
     );
 }
+
+#[test]
+fn a_broken_driver_is_an_error_not_a_move_to_the_host() {
+    let broken = FOLDER.join("broken");
+    fs::create_dir(&broken).unwrap();
+    fs::write(broken.join("libcuda.so.1"), "not a library").unwrap();
+    let path = format!("{}:{}", broken.display(), FOLDER.display());
+    let (out, _) = run("report", &[("ALLHANDS_DEVICE", "auto"), ("LD_LIBRARY_PATH", &path)]);
+    assert!(out.starts_with("result 1: ncclCommInitAll: cannot load the CUDA driver"), "{out}");
+}

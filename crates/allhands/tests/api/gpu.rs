@@ -1,5 +1,7 @@
 //! What only GPUs have: streams and graphs.
 
+use std::sync::Barrier;
+
 use allhands::cuda::{DeviceBuffer, Graph, Stream};
 use allhands::{Call, Cause, Communicator, Config, Device, ErrorKind, Group, ReduceOp};
 
@@ -47,54 +49,56 @@ fn calls_stay_in_order_across_streams() {
     });
 }
 
+fn replay_among_eager_calls(world: World<'_>) {
+    let all_captured = Barrier::new(world.ranks / world.processes);
+    world.run(|rank| {
+        let ([first, second], (next, previous)) =
+            ([(); 2].map(|()| new_stream(rank)), ((rank.rank + 1) % 3, (rank.rank + 2) % 3));
+        rank.write(0, &vec![1; LARGE]);
+        let own = rank.stream.as_ref().unwrap();
+        // The capture is the communicator's first use.
+        let sums = Graph::capture(own, || {
+            [8, LARGE, 8]
+                .into_iter()
+                .try_for_each(|count| rank.communicator.run(rank.sum(0, count).on(own)))
+        });
+        let passes = Graph::capture(own, || {
+            let mut group = Group::new();
+            for piece in (0..LARGE).step_by(LARGE / 96) {
+                group.add(&rank.communicator, send(rank, piece, LARGE / 96, next))?;
+                group
+                    .add(&rank.communicator, receive(rank, LARGE + piece, LARGE / 96, previous))?;
+            }
+            group.run()
+        });
+        let (sums, passes) = (sums.unwrap(), passes.unwrap());
+        // Instantiating a graph may wait for the kernels of a rank that shares the GPU.
+        all_captured.wait();
+        for _ in 0..10 {
+            // SAFETY: the memory outlives the replays.
+            unsafe { sums.launch(&first) }.unwrap();
+            rank.communicator.run(rank.sum(0, LARGE).on(&second)).unwrap();
+            // SAFETY: as above.
+            unsafe { passes.launch(own) }.unwrap();
+        }
+        for start in [0, LARGE] {
+            assert_summed(rank, start, 8, 40);
+            assert_summed(rank, start + 8, LARGE - 8, 20);
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU: run tools/gpu-suite"]
-fn graphs_replay_among_eager_calls_and_each_other() {
-    for world in
-        [World::processes(3), World { private: !0, ..World::processes(3) }, World::threads(3)]
-    {
-        eprintln!("world {} {}", world.processes, world.private); // knob
+fn graphs_of_processes_replay_among_eager_calls_and_each_other() {
+    replay_among_eager_calls(World::processes(3));
+    replay_among_eager_calls(World { private: !0, ..World::processes(3) });
+}
 
-        world.run(|rank| {
-            let ([first, second], (next, previous)) =
-                ([(); 2].map(|()| new_stream(rank)), ((rank.rank + 1) % 3, (rank.rank + 2) % 3));
-            rank.write(0, &vec![1; LARGE]);
-            let own = rank.stream.as_ref().unwrap();
-            // The capture is the communicator's first use.
-            let sums = Graph::capture(own, || {
-                [8, LARGE, 8]
-                    .into_iter()
-                    .try_for_each(|count| rank.communicator.run(rank.sum(0, count).on(own)))
-            });
-            let passes = Graph::capture(own, || {
-                let mut group = Group::new();
-                for piece in (0..LARGE).step_by(LARGE / 96) {
-                    group.add(&rank.communicator, send(rank, piece, LARGE / 96, next))?;
-                    group.add(
-                        &rank.communicator,
-                        receive(rank, LARGE + piece, LARGE / 96, previous),
-                    )?;
-                }
-                group.run()
-            });
-            let (sums, passes) = (sums.unwrap(), passes.unwrap());
-            for i in 0..10 {
-                if i < 2 || i == 9 {
-                    eprintln!("r{} i{i}", rank.rank);
-                } // knob
-
-                // SAFETY: the memory outlives the replays.
-                unsafe { sums.launch(&first) }.unwrap();
-                rank.communicator.run(rank.sum(0, LARGE).on(&second)).unwrap();
-                // SAFETY: as above.
-                unsafe { passes.launch(own) }.unwrap();
-            }
-            for start in [0, LARGE] {
-                assert_summed(rank, start, 8, 40);
-                assert_summed(rank, start + 8, LARGE - 8, 20);
-            }
-        });
-    }
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn graphs_of_threads_replay_among_eager_calls_and_each_other() {
+    replay_among_eager_calls(World::threads(3));
 }
 
 #[test]

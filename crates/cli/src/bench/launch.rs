@@ -55,12 +55,10 @@ impl Others {
                     .args(env::args_os().skip(1))
                     .env(PROCESS_VARIABLE, index.to_string())
                     .stdin(Stdio::piped());
-                let child = others.0.push_mut(command.spawn()?);
-                child
-                    .stdin
-                    .take()
-                    .expect("it is piped")
-                    .write_all(&[ids.crew.to_bytes(), ids.timed.to_bytes()].concat())
+                let mut child = command.spawn()?;
+                let mut input = child.stdin.take().expect("it is piped");
+                others.0.push(child);
+                input.write_all(&[ids.crew.to_bytes(), ids.timed.to_bytes()].concat())
             };
             start().map_err(|error| Error::system(format_args!("start process {index}"), error))?;
         }
