@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import cupy
+import cupyx
 from cupy.cuda import nccl
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
@@ -33,6 +34,14 @@ communicator.send(own.data.ptr, COUNT, nccl.NCCL_FLOAT, 1 - RANK, stream)
 communicator.recv(one.data.ptr, COUNT, nccl.NCCL_FLOAT, 1 - RANK, stream)
 nccl.groupEnd()
 assert cupy.array_equal(one, base + 1 - RANK)
+
+managed = cupy.ndarray(COUNT, cupy.float32, cupy.cuda.malloc_managed(4 * COUNT))
+pinned = cupyx.empty_pinned(COUNT, cupy.float32)
+managed[:] = own
+communicator.allReduce(
+    managed.data.ptr, pinned.ctypes.data, COUNT, nccl.NCCL_FLOAT, nccl.NCCL_SUM, stream
+)
+assert ((2 * base + 1).get() == pinned).all()
 communicator.check_async_error()
 communicator.destroy()
 (FOLDER / f"result{RANK}").write_text(json.dumps({"version": cupy.__version__}))

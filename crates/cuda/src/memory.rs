@@ -1,7 +1,9 @@
 //! Memory that a GPU can reach. Each kind frees itself, which may wait for the whole GPU: see
 //! [`reaper`](crate::reaper).
 
-use allhands_core::{Error, Result};
+use std::sync::Mutex;
+
+use allhands_core::{Error, Result, lock};
 use allhands_sys::Mapping;
 use allhands_sys::cuda::IpcHandle;
 use allhands_sys::cuda::constants::*;
@@ -48,6 +50,9 @@ pub(crate) fn export(gpu: &Gpu, address: usize) -> Result<Vec<u8>> {
     unsafe { cu!(gpu.driver, cuIpcGetMemHandle(&mut handle, address)) }.map(|()| handle.0.into())
 }
 
+/// The driver counts a context's opens of one handle, but fails one of two that overlap in time.
+static IMPORTING: Mutex<()> = Mutex::new(());
+
 /// Another process's allocation, mapped into this one.
 pub(crate) struct ImportedMemory {
     gpu: Gpu,
@@ -59,6 +64,7 @@ impl ImportedMemory {
         let handle =
             IpcHandle(handle.try_into().map_err(|_| Error::internal("malformed IPC handle"))?);
         let (_entered, mut address) = (gpu.enter()?, 0);
+        let _importing = lock(&IMPORTING);
         // SAFETY: `address` is a valid place for the result, and the driver checks `handle`.
         unsafe {
             cu!(

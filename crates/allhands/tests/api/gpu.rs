@@ -185,3 +185,23 @@ fn misuse_of_a_gpu_is_refused() {
     assert_eq!(mixed.unwrap_err().kind(), ErrorKind::InvalidUsage);
     communicator.check().unwrap();
 }
+
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn a_new_communicator_can_be_made_while_peers_still_map_a_freed_one() {
+    World { processes: 2, ..World::threads(4) }.run(|rank| {
+        let mut kept = Vec::new();
+        for _ in 0..8 {
+            let child = rank.communicator.split(Some(0), 0, None).unwrap().unwrap();
+            rank.write(0, &vec![1; LARGE]);
+            child
+                .run(rank.on_stream(rank.sum(0, LARGE)))
+                .and_then(|()| child.synchronize())
+                .unwrap();
+            assert_summed(rank, 0, LARGE, 1);
+            // Freeing must wait until no rank of this process has a call in flight.
+            rank.communicator.split(None, 0, None).unwrap();
+            kept.extend((rank.rank % 2 == 1).then_some(child));
+        }
+    });
+}

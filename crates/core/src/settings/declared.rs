@@ -34,9 +34,9 @@ settings! {
     deterministic: bool = "ALLHANDS_DETERMINISTIC" or "0";
     /// A file to read instead of `~/.nccl.conf`.
     conf_file: Option<String> = "NCCL_CONF_FILE" or "";
-    /// How much to log. `ABORT` logs as `INFO` does.
+    /// How much to log. `ABORT` and `TRACE` log as `INFO` does.
     debug: Level = "NCCL_DEBUG" or "NONE";
-    /// The subsystems whose `INFO` and `TRACE` lines are logged.
+    /// The subsystems whose `INFO` lines are logged.
     debug_subsystems: WordSet<Subsystem> = "NCCL_DEBUG_SUBSYS" or "INIT,BOOTSTRAP,ENV";
     /// Where to log instead of standard output, from `WARN` up. `%h` is the host, `%p` the process id.
     debug_file: Option<String> = "NCCL_DEBUG_FILE" or "";
