@@ -51,3 +51,7 @@ pub use pending::Pending;
 pub use registration::Registration;
 pub use shared_buffer::SharedBuffer;
 pub use unique_id::UniqueId;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct ReadmeExample;
