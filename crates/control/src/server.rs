@@ -90,7 +90,10 @@ impl Server {
                     return;
                 }
                 Err(error) => {
-                    self.events.push_back(Event::Broken(Error::system("accept a rank", error)));
+                    let error = Error::system("accept a rank", error);
+                    // Ranks that have yet to come will only find the port closed.
+                    allhands_log::notice("rendezvous", &error.to_string());
+                    self.events.push_back(Event::Broken(error));
                     self.stop_listening();
                 }
             }
