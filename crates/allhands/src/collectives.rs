@@ -19,7 +19,10 @@ macro_rules! collectives {
             }
 
             $(#[$in_place_doc])*
-            pub fn $in_place<T: Element>(data: &'a mut (impl BufferMut<Element = T> + ?Sized), $($argument: $type),*) -> Self {
+            pub fn $in_place<T: Element>(
+                data: &'a mut (impl BufferMut<Element = T> + ?Sized),
+                $($argument: $type),*
+            ) -> Self {
                 Self::in_place(Collective::$collective, data)$(.$argument($argument))*
             }
         )*}
@@ -37,7 +40,11 @@ macro_rules! collectives {
             }
 
             $(#[$in_place_doc])*
-            pub fn $in_place<T: Element>(&self, data: &mut (impl BufferMut<Element = T> + ?Sized), $($argument: $type),*) -> Result<()> {
+            pub fn $in_place<T: Element>(
+                &self,
+                data: &mut (impl BufferMut<Element = T> + ?Sized),
+                $($argument: $type),*
+            ) -> Result<()> {
                 self.run(Call::$in_place(data, $($argument),*))
             }
         )*}

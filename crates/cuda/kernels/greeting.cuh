@@ -17,7 +17,9 @@ struct Greeting {
 
     INLINE bool has_peer() const { return threadIdx.x < comm.ranks && threadIdx.x != comm.rank; }
 
-    INLINE u64 own_factor() const { return call.factor_at ? load_bytes(call.factor_at, call.element_bytes) : call.factor; }
+    INLINE u64 own_factor() const {
+        return call.factor_at ? load_bytes(call.factor_at, call.element_bytes) : call.factor;
+    }
 
     INLINE Line* outgoing() const { return port(comm, threadIdx.x, comm.rank)->greetings[number % 2]; }
 

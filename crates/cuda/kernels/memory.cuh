@@ -47,7 +47,9 @@ INLINE Line load_line(const Line* from) {
     return line;
 }
 
-INLINE bool has_flag(Line line, u32 flag) { return u32(line.halves[0] >> 32) == flag && u32(line.halves[1] >> 32) == flag; }
+INLINE bool has_flag(Line line, u32 flag) {
+    return u32(line.halves[0] >> 32) == flag && u32(line.halves[1] >> 32) == flag;
+}
 
 INLINE u64 value_of(Line line) { return u32(line.halves[0]) | line.halves[1] << 32; }
 

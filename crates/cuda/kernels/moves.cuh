@@ -21,7 +21,9 @@ struct Move {
     INLINE char* target(u32 index) const { return addresses[first + sources + index]; }
 
     // The offset of this thread's first pack.
-    template <class Pack, u32 PACKS> INLINE u32 start() const { return (turn * WARP * PACKS + threadIdx.x % WARP) * sizeof(Pack); }
+    template <class Pack, u32 PACKS> INLINE u32 start() const {
+        return (turn * WARP * PACKS + threadIdx.x % WARP) * sizeof(Pack);
+    }
 
     INLINE u32 misalignment() const {
         u32 bits = 0;
@@ -65,7 +67,8 @@ template <class T, Family FAMILY> struct Reduce {
     using Bits = typename T::Bits;
 
     // Each thread folds `PACKS` packs, loading from `BATCH` sources at a time.
-    template <class Pack, u32 PACKS, u32 BATCH> static INLINE void packs(Move move, Arithmetic how, u32 begin, u32 end) {
+    template <class Pack, u32 PACKS, u32 BATCH>
+    static INLINE void packs(Move move, Arithmetic how, u32 begin, u32 end) {
         constexpr u32 PITCH = WARP * sizeof(Pack);
 #pragma unroll 1
         for (u32 at = begin + move.start<Pack, PACKS>(); at < end; at += WARPS * PACKS * PITCH) {

@@ -161,14 +161,17 @@ INLINE auto dispatch_fold(Fold fold, Arguments... arguments) {
 template <template <class, Family> class Loop, class... Arguments>
 INLINE auto dispatch(const Call& call, Arguments... arguments) {
     switch (call.type) {
-    case I8: case U8: return dispatch_fold<Loop, Int8>(call.fold, arguments...);
-    case I32: case U32: return dispatch_fold<Loop, Int32>(call.fold, arguments...);
-    case I64: case U64: return dispatch_fold<Loop, Int64>(call.fold, arguments...);
-    case F16: return dispatch_fold<Loop, Float16>(call.fold, arguments...);
-    case F64: return dispatch_fold<Loop, Float64>(call.fold, arguments...);
-    case BF16: return dispatch_fold<Loop, BFloat16>(call.fold, arguments...);
-    case F8E4M3: return dispatch_fold<Loop, Float8<3, 7, 0x7e>>(call.fold, arguments...);
-    case F8E5M2: return dispatch_fold<Loop, Float8<2, 15, 0x7b>>(call.fold, arguments...);
-    default: return dispatch_fold<Loop, Float32>(call.fold, arguments...);
+        case I8:
+        case U8: return dispatch_fold<Loop, Int8>(call.fold, arguments...);
+        case I32:
+        case U32: return dispatch_fold<Loop, Int32>(call.fold, arguments...);
+        case I64:
+        case U64: return dispatch_fold<Loop, Int64>(call.fold, arguments...);
+        case F16: return dispatch_fold<Loop, Float16>(call.fold, arguments...);
+        case F64: return dispatch_fold<Loop, Float64>(call.fold, arguments...);
+        case BF16: return dispatch_fold<Loop, BFloat16>(call.fold, arguments...);
+        case F8E4M3: return dispatch_fold<Loop, Float8<3, 7, 0x7e>>(call.fold, arguments...);
+        case F8E5M2: return dispatch_fold<Loop, Float8<2, 15, 0x7b>>(call.fold, arguments...);
+        default: return dispatch_fold<Loop, Float32>(call.fold, arguments...);
     }
 }

@@ -57,13 +57,16 @@ template <class T, Family FAMILY> struct ReduceLines {
 
 // Sends this thread's share to every receiver, and returns the word that is meant for this rank.
 INLINE u64 send(const Comm& comm, const Call& call, Share share) {
-    const auto word_for = [&](u32 rank) { return load_word(call.input + rank * call.bytes + share.offset, share.bytes); };
+    const auto word_for = [&](u32 rank) {
+        return load_word(call.input + rank * call.bytes + share.offset, share.bytes);
+    };
     const u64 own = word_for(call.split ? comm.rank : 0);
     const u32 end = call.all_receive ? comm.ranks : call.root + 1;
     for (u32 base = call.all_receive ? 0 : call.root; base < end; base += LINE_BATCH) {
         u64 words[LINE_BATCH];
 #pragma unroll
-        for (u32 index = 0; index < LINE_BATCH; index++) words[index] = call.split && base + index < end ? word_for(base + index) : own;
+        for (u32 index = 0; index < LINE_BATCH; index++)
+            words[index] = call.split && base + index < end ? word_for(base + index) : own;
 #pragma unroll
         for (u32 index = 0; index < LINE_BATCH; index++)
             if (const u32 peer = base + index; peer < end && peer != comm.rank)
@@ -94,7 +97,8 @@ OUTLINE void wipe(const Comm& comm, u32 parity) {
     __threadfence_system();
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void one_shot(const __grid_constant__ Comm comm, const __grid_constant__ Call call) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void one_shot(const __grid_constant__ Comm comm,
+                                                                  const __grid_constant__ Call call) {
     const Greeting greeting(comm, call);
     u64& small_calls = comm.counters->blocks[blockIdx.x].small_calls;
     const u32 flag = small_calls % FLAG_PERIOD + 1;
@@ -117,7 +121,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void one_shot(const __grid_c
     if (threadIdx.x == 0) small_calls = flag;
     if (call.all_receive || comm.rank == call.root) {
 #pragma unroll 1
-        for (u32 turn = 0; turn < 2 && share(turn).bytes > 0; turn++) combine(comm, call, share(turn), turn ? own[1] : own[0]);
+        for (u32 turn = 0; turn < 2 && share(turn).bytes > 0; turn++)
+            combine(comm, call, share(turn), turn ? own[1] : own[0]);
     }
     if (flag > FLAG_PERIOD - 2) wipe(comm, flag % 2);
 }

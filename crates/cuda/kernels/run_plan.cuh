@@ -35,7 +35,8 @@ struct Duty {
 
         const u64 within = min((u64(round) * gridDim.x + blockIdx.x) * program.tile_bytes, program.slice_bytes);
         const u64 start = min(operand.slice * program.slice_bytes + within, call.bytes);
-        operand_bytes[threadIdx.x] = min(u64(program.tile_bytes), min(program.slice_bytes - within, call.bytes - start));
+        operand_bytes[threadIdx.x] =
+            min(u64(program.tile_bytes), min(program.slice_bytes - within, call.bytes - start));
         source_factors[threadIdx.x] = factors[peer];
         if (operand.place != LINK) {
             char* buffer = operand.place == INPUT ? buffers[peer].input : buffers[peer].output;
@@ -46,7 +47,8 @@ struct Duty {
         const Port* own = port(comm, comm.rank, peer);
         if (is_target()) {
             addresses[threadIdx.x] = tile(comm, peer, comm.rank, operand.index, message);
-            return wait_to_reach(comm, peer, &own->consumed[operand.index], max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH);
+            return wait_to_reach(comm, peer, &own->consumed[operand.index],
+                                 max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH);
         }
         addresses[threadIdx.x] = tile(comm, comm.rank, peer, operand.index, message);
         return wait_to_reach(comm, peer, &own->arrived[operand.index], message + 1);
@@ -101,7 +103,8 @@ INLINE void retract(const Greeting& greeting) {
     store_line(greeting.outgoing() + OFFERED_INPUT, 0, greeting.number);
     const u64* parted = &port(greeting.comm, greeting.comm.rank, threadIdx.x)->parted;
     const u64 deadline = nanoseconds() + GRACE_NANOSECONDS;
-    while (load_acquire(parted) < greeting.number && nanoseconds() < deadline) {}
+    while (load_acquire(parted) < greeting.number && nanoseconds() < deadline) {
+    }
 }
 
 // All that follows the greeting. Returns false on failure, in every thread alike.

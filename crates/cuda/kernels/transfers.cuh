@@ -18,7 +18,8 @@ INLINE bool prepare_tile(const Comm& comm, const Transfer& transfer, u32 stripe,
     if (transfer.sends) {
         addresses[1] = stripe_tile(comm, peer, comm.rank, stripe, message);
         if (!wait_to_reach(comm, peer, &own->consumed, max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH)) return false;
-        store_relaxed(&stripe_port(comm, peer, comm.rank, stripe)->signatures[message % LINK_DEPTH], transfer.signature);
+        store_relaxed(&stripe_port(comm, peer, comm.rank, stripe)->signatures[message % LINK_DEPTH],
+                      transfer.signature);
         return true;
     }
     addresses[0] = stripe_tile(comm, comm.rank, peer, stripe, message);

@@ -72,7 +72,8 @@ impl Comm {
     #[inline]
     pub(crate) fn ready(&self) -> Result<&Communicator> {
         self.poll().transpose()?.flatten().ok_or_else(|| {
-            Error::invalid_argument("the communicator is still being made: end the group, or poll ncclCommGetAsyncError")
+            Error::invalid_argument(
+"the communicator is still being made: end the group, or poll ncclCommGetAsyncError")
         })
     }
 

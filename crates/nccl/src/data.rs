@@ -52,14 +52,17 @@ unsafe fn collective(
 macro_rules! collectives {
     ($($name:ident, $configured:ident($($argument:ident),*) = $kind:ident($op:expr, $root:expr);)*) => {
         export! {$(
-            fn $name(input: Input, output: Output, count: usize, type_code: c_int, $($argument: c_int,)* comm: Handle, stream: Stream) {
+            fn $name(
+                input: Input, output: Output, count: usize, type_code: c_int, $($argument: c_int,)*
+                comm: Handle, stream: Stream,
+            ) {
                 // SAFETY: the C caller's promise.
                 unsafe { collective($kind, (input, output), (count, type_code, $op, $root), (comm, stream)) }
             }
 
             fn $configured(
-                input: Input, output: Output, count: usize, type_code: c_int, $($argument: c_int,)* comm: Handle, stream: Stream,
-                config: *const Head,
+                input: Input, output: Output, count: usize, type_code: c_int, $($argument: c_int,)*
+                comm: Handle, stream: Stream, config: *const Head,
             ) {
                 if !config.is_null() {
                     return Err(Error::unsupported("allhands does not support a configuration for one call: pass NULL"));
@@ -89,13 +92,15 @@ export! {
     }
 
     fn ncclSend(data: Input, count: usize, type_code: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        let (comm, data_type) = (comm.get()?, data_type(type_code)?);
         // SAFETY: the C caller's promise.
-        submit(comm.get()?, unsafe { Call::raw_send(data, count, data_type(type_code)?, peer as usize).on_raw_stream(stream) })
+        submit(comm, unsafe { Call::raw_send(data, count, data_type, peer as usize).on_raw_stream(stream) })
     }
 
     fn ncclRecv(data: Output, count: usize, type_code: c_int, peer: c_int, comm: Handle, stream: Stream) {
+        let (comm, data_type) = (comm.get()?, data_type(type_code)?);
         // SAFETY: the C caller's promise.
-        submit(comm.get()?, unsafe { Call::raw_receive(data, count, data_type(type_code)?, peer as usize).on_raw_stream(stream) })
+        submit(comm, unsafe { Call::raw_receive(data, count, data_type, peer as usize).on_raw_stream(stream) })
     }
 
     fn ncclRedOpCreatePreMulSum(op: Out<c_int>, scalar: *const u8, type_code: c_int, residence: c_int, comm: Handle) {

@@ -75,7 +75,8 @@ export! {
         let communicator = comm.ready()?;
         let (rank, ranks, device) = (communicator.rank() as c_int, communicator.size() as c_int, ordinal(communicator));
         let bus_id = usize::try_from(device).ok().map(allhands::cuda::bus_id).transpose()?;
-        let nvml_device = bus_id.and_then(|bus_id| allhands_sys::nvml::index_of(&bus_id)).map_or(-1, |index| index as c_int);
+        let index = bus_id.and_then(|bus_id| allhands_sys::nvml::index_of(&bus_id));
+        let nvml_device = index.map_or(-1, |index| index as c_int);
         // SAFETY: the C caller promises a struct of `head.size` bytes.
         unsafe {
             let head = Head::read(properties.cast(), "props", size_of::<Properties>())?;

@@ -85,7 +85,8 @@ pub(crate) struct Options {
     #[arg(short = 'o', long, default_value = "sum")]
     op: Reduction,
     /// The type of the elements, or a comma list of types
-    #[arg(short = 'd', long, value_delimiter = ',', action = ArgAction::Set, default_value = "float", value_parser = [&TYPE_NAMES[..], &["all"]].concat())]
+    #[arg(short = 'd', long, value_delimiter = ',', action = ArgAction::Set, default_value = "float")]
+    #[arg(value_parser = [&TYPE_NAMES[..], &["all"]].concat())]
     datatype: Vec<String>,
     /// The root; `all` or -1 for each rank in turn
     #[arg(short = 'r', long, default_value = "0", allow_negative_numbers = true, value_parser = parse_root)]

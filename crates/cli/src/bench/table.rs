@@ -21,7 +21,8 @@ pub(super) fn header(report: &Report, options: &Options) -> String {
     let mut lines = vec![
         format!("allhands {} bench {}", env!("CARGO_PKG_VERSION"), name_of(options.operation)),
         format!(
-            "nProcs {} nThread {} nGpus {} minBytes {} maxBytes {} step: {step} warmup iters: {} iters: {} agg iters: {} validation: {} graph: {}",
+            "nProcs {} nThread {} nGpus {} minBytes {} maxBytes {} step: {step} \
+             warmup iters: {} iters: {} agg iters: {} validation: {} graph: {}",
             options.procs,
             options.nthreads,
             options.ngpus,
