@@ -12,6 +12,9 @@ macro_rules! causes {
         }
 
         impl Cause {
+            #[doc(hidden)]
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
             /// The stable name by which reports refer to this cause.
             pub const fn id(self) -> &'static str {
                 match self { $(Self::$variant => $id,)* }
@@ -30,6 +33,7 @@ macro_rules! causes {
     };
 }
 
+// Errors cross the network with a cause's position, so new causes go at the end.
 causes! {
     ShmTooSmall, "shm-too-small",
         "There is not enough room in /dev/shm.",
@@ -73,4 +77,67 @@ causes! {
     PeerDiedFirst, "peer-died-first",
         "Another rank ended while this one needed it.",
         "Read that rank's log, and check for a crash or an out-of-memory kill.";
+    CumemHostAllocBroken, "cumem-host-alloc-broken",
+        "NCCL cannot share host buffers through CUDA's virtual memory calls.",
+        "Set NCCL_CUMEM_HOST_ENABLE=0.";
+    MemlockTooLow, "memlock-too-low",
+        "The limit on locked memory is too low for RDMA.",
+        "Lift it: `ulimit -l unlimited` (Docker: --ulimit memlock=-1 --cap-add IPC_LOCK).";
+    RdmaDevicesNotAccessible, "rdma-devices-not-accessible",
+        "The machine has RDMA devices that this process cannot use.",
+        "Pass them in (Docker: --device /dev/infiniband --ulimit memlock=-1), and install libibverbs with its providers.";
+    AcsBreaksGpudirect, "acs-breaks-gpudirect",
+        "PCIe ACS or the IOMMU keeps the NIC from reaching GPU memory.",
+        "Turn ACS off on the bridges between GPU and NIC, or set NCCL_NET_GDR_LEVEL=0.";
+    GpudirectRdmaUnavailable, "gpudirect-rdma-unavailable",
+        "GPU memory cannot be registered with the NIC.",
+        "Load nvidia-peermem, or use the open kernel driver, which has dma-buf.";
+    GidUnreadable, "gid-unreadable",
+        "The search for a GID met an entry that cannot be read.",
+        "Set NCCL_IB_GID_INDEX to the entry that `allhands gids` marks.";
+    WrongGidIndex, "wrong-gid-index",
+        "The GID in use cannot reach the peers.",
+        "Unset NCCL_IB_GID_INDEX, or set it to the entry that `allhands gids` marks.";
+    RdmaPeerUnreachable, "rdma-peer-unreachable",
+        "RDMA packets do not get from one adapter to the other.",
+        "Check cables, switch, MTU and routes between the two ports, for example with ib_write_bw.";
+    RdmaLinkFlapping, "rdma-link-flapping",
+        "An RDMA port is down or keeps dropping.",
+        "Check its cable and switch port, or leave it out with NCCL_IB_HCA=^NAME.";
+    WrongHcaSelection, "wrong-hca-selection",
+        "Adapters outside the compute fabric are in use.",
+        "Name the right ones in NCCL_IB_HCA; `allhands ports` lists them.";
+    NetBackendMismatch, "net-backend-mismatch",
+        "Ranks have different kinds of network.",
+        "Give all machines the same RDMA devices, plugin and NCCL_NET.";
+    TcpPortBlocked, "tcp-port-blocked",
+        "A firewall stops connections between ranks.",
+        "Open a range of ports between the machines, and name it in ALLHANDS_PORT_RANGE.";
+    ImexNotConfigured, "imex-not-configured",
+        "NVLink joins the machines, but there is no IMEX channel.",
+        "Start nvidia-imex and create a channel, or set NCCL_MNNVL_ENABLE=0.";
+    SysfsTopologyMissing, "sysfs-topology-missing",
+        "The GPU's PCI entries are missing from /sys.",
+        "Mount /sys, or describe the machine in NCCL_TOPO_FILE.";
+    WrongNcclLibraryLoaded, "wrong-nccl-library-loaded",
+        "The process loaded another libnccl than its framework expects.",
+        "Remove the stray copy from LD_LIBRARY_PATH and LD_PRELOAD.";
+    RankLateOrStuck, "rank-late-or-stuck",
+        "A rank did not make its call in time.",
+        "Find what that rank is doing, for example with py-spy or gdb.";
+    MisspeltSetting, "misspelt-setting",
+        "A setting has a name or a value that is not understood.",
+        "Correct its spelling, or unset it.";
+    ConflictingSettings, "conflicting-settings",
+        "One setting defeats another.",
+        "Unset the one that you do not mean.";
+    PcieLinkNarrowed, "pcie-link-narrowed",
+        "A PCIe link runs below its width or speed.",
+        "Reseat the card or move it to a full-width slot, and check the slot's firmware settings.";
+    SlowLink, "slow-link",
+        "One network link is much slower than its peers.",
+        "Check its negotiated rate, cable, switch port and error counters, or leave it out.";
+    MachinesDiffer, "machines-differ",
+        "The machines of one job are not set up alike.",
+        "Give all machines the same settings, driver and libraries.";
 }

@@ -4,7 +4,7 @@ use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Cause;
+use crate::{Cause, Signature};
 
 /// The result of anything that allhands does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -25,9 +25,9 @@ pub enum ErrorKind {
     InvalidUsage,
     /// allhands cannot do this.
     Unsupported,
-    /// Another rank died or left.
+    /// Another rank failed, died, left or took too long.
     Remote,
-    /// The communicator was aborted.
+    /// The communicator was aborted or revoked.
     Aborted,
 }
 
@@ -43,6 +43,17 @@ struct Details {
     rank: Option<usize>,
     peer: Option<usize>,
     link: Option<String>,
+    #[serde(skip)]
+    disagreement: Option<Disagreement>,
+}
+
+/// Two ranks, and their different calls as collective `number`, where those are known.
+#[derive(Clone, Copy, Debug)]
+#[doc(hidden)]
+pub struct Disagreement {
+    pub number: u64,
+    pub own: Option<(usize, Signature)>,
+    pub theirs: Option<(usize, Signature)>,
 }
 
 impl Error {
@@ -83,7 +94,15 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Details { kind, message, cause: None, rank: None, peer: None, link: None }))
+        Self(Box::new(Details {
+            kind,
+            message,
+            cause: None,
+            rank: None,
+            peer: None,
+            link: None,
+            disagreement: None,
+        }))
     }
 
     pub fn invalid_argument(message: impl Into<String>) -> Self {
@@ -138,6 +157,39 @@ impl Error {
     pub fn on_link(mut self, link: &str) -> Self {
         self.0.link = Some(link.to_owned());
         self
+    }
+
+    pub fn showing(mut self, disagreement: Disagreement) -> Self {
+        self.0.disagreement = Some(disagreement);
+        self
+    }
+
+    pub fn disagreement(&self) -> Option<Disagreement> {
+        self.0.disagreement
+    }
+
+    /// Another text, which is about no one link.
+    pub fn reworded(mut self, message: String) -> Self {
+        (self.0.message, self.0.link) = (message, None);
+        self
+    }
+
+    /// An error from a communicator of `members`, as `rank` of their parent reports it.
+    pub fn in_parent(mut self, rank: usize, members: &[usize]) -> Self {
+        (self.0.rank, self.0.peer) =
+            (Some(rank), self.0.peer.and_then(|peer| members.get(peer).copied()));
+        self.within("in the new communicator")
+    }
+
+    /// The error as other ranks get it.
+    pub fn remote(mut self) -> Self {
+        self.0.kind = ErrorKind::Remote;
+        self
+    }
+
+    /// Whether the ranks that it names are below `ranks`.
+    pub fn is_within(&self, ranks: usize) -> bool {
+        self.0.rank.iter().chain(&self.0.peer).all(|&rank| rank < ranks)
     }
 
     pub fn within(mut self, context: impl fmt::Display) -> Self {

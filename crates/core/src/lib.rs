@@ -16,7 +16,7 @@ mod signature;
 pub use cause::Cause;
 pub use collective::{Collective, Combine, Party, Pattern};
 pub use data_type::{DataType, Element};
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Disagreement, Error, ErrorKind, Result};
 pub use float8::{F8E4M3, F8E5M2};
 pub use reduce_op::{Fold, ReduceOp, Scalar, ScalarValue};
 pub use request::{Kind, Request, self_copies};

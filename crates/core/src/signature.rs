@@ -2,17 +2,22 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Collective, DataType, Kind, Pattern, ReduceOp, Request};
 
-const KIND: Field = Field { shift: 0, bits: 4 };
-const TYPE: Field = Field { shift: 4, bits: 4 };
-const OP: Field = Field { shift: 8, bits: 3 };
-const ROOT: Field = Field { shift: 11, bits: 10 };
-const COUNT: Field = Field { shift: 21, bits: 43 };
+/// An index into [`Collective::ALL`], `SEND`, `RECEIVE`, or from `OTHER_OPS` a reduction that is no sum.
+const KIND: Field = Field { shift: 0, bits: 5 };
+const TYPE: Field = Field { shift: 5, bits: 4 };
+const ROOT: Field = Field { shift: 9, bits: 14 };
+const COUNT: Field = Field { shift: 23, bits: 41 };
 
 const SEND: usize = 8;
 const RECEIVE: usize = 9;
-const OP_NAMES: [&str; 6] = ["sum", "product", "max", "min", "average", "premulsum"];
+const OTHER_OPS: usize = 10;
+const REDUCTIONS: [Collective; 3] =
+    [Collective::AllReduce, Collective::Reduce, Collective::ReduceScatter];
+const OP_NAMES: [&str; 5] = ["product", "max", "min", "average", "premulsum"];
 
 struct Field {
     shift: u32,
@@ -34,7 +39,7 @@ impl Field {
 }
 
 /// A call's kind, count, type, operation and root or peer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature(pub u64);
 
 impl Signature {
@@ -46,23 +51,27 @@ impl Signature {
     /// The signature of `request`.
     #[inline]
     pub fn of(request: &Request) -> Self {
+        let op = match request.op {
+            ReduceOp::Sum => None,
+            ReduceOp::Product => Some(0),
+            ReduceOp::Max => Some(1),
+            ReduceOp::Min => Some(2),
+            ReduceOp::Average => Some(3),
+            ReduceOp::PreMulSum(_) => Some(4),
+        };
         let kind = match request.kind {
-            Kind::Collective(collective) => collective as usize,
+            Kind::Collective(collective) => op
+                .and_then(|op| {
+                    let reduction = REDUCTIONS.iter().position(|each| *each == collective)?;
+                    Some(OTHER_OPS + reduction * OP_NAMES.len() + op)
+                })
+                .unwrap_or(collective as usize),
             Kind::Send => SEND,
             Kind::Receive => RECEIVE,
-        };
-        let op = match request.op {
-            ReduceOp::Sum => 0,
-            ReduceOp::Product => 1,
-            ReduceOp::Max => 2,
-            ReduceOp::Min => 3,
-            ReduceOp::Average => 4,
-            ReduceOp::PreMulSum(_) => 5,
         };
         Self(
             KIND.pack(kind)
                 | TYPE.pack(request.data_type as usize)
-                | OP.pack(op)
                 | ROOT.pack(request.root)
                 | COUNT.pack(request.count),
         )
@@ -75,9 +84,32 @@ impl Signature {
         Self::of(&Request { kind: Kind::Send, root: receiver, ..*request })
     }
 
+    /// A signature [of a transfer](Self::of_transfer) with `peer`, as the call that `rank` made.
+    #[inline]
+    pub fn seen_by(self, rank: usize, peer: usize) -> Self {
+        if self.peer() != rank {
+            return self;
+        }
+        let amount = self.0 & !(KIND.pack(KIND.max()) | ROOT.pack(ROOT.max()));
+        Self(amount | KIND.pack(RECEIVE) | ROOT.pack(peer))
+    }
+
     /// Whether this describes a send or a receive.
+    #[inline]
     pub fn is_transfer(self) -> bool {
-        KIND.unpack(self.0) >= SEND
+        matches!(KIND.unpack(self.0), SEND | RECEIVE)
+    }
+
+    /// Whether this describes a send.
+    #[inline]
+    pub fn is_send(self) -> bool {
+        KIND.unpack(self.0) == SEND
+    }
+
+    /// The other rank of a send or a receive.
+    #[inline]
+    pub fn peer(self) -> usize {
+        ROOT.unpack(self.0)
     }
 
     /// The count and the type, in words.
@@ -93,15 +125,19 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (kind, root, amount) = (KIND.unpack(self.0), ROOT.unpack(self.0), self.amount());
-        let Some(&collective) = Collective::ALL.get(kind) else {
-            return match kind {
-                SEND => write!(f, "send of {amount} to rank {root}"),
-                _ => write!(f, "receive of {amount} from rank {root}"),
-            };
+        let (collective, op) = match kind {
+            SEND => return write!(f, "send of {amount} to rank {root}"),
+            RECEIVE => return write!(f, "receive of {amount} from rank {root}"),
+            ..SEND => (Collective::ALL.get(kind), None),
+            _ => {
+                let index = kind - OTHER_OPS;
+                (REDUCTIONS.get(index / OP_NAMES.len()), Some(OP_NAMES[index % OP_NAMES.len()]))
+            }
         };
+        let Some(&collective) = collective else { return f.write_str("an unknown call") };
         write!(f, "{collective} of {amount}")?;
-        if let op @ 1.. = OP.unpack(self.0) {
-            write!(f, " ({})", OP_NAMES.get(op).unwrap_or(&"unknown operation"))?;
+        if let Some(op) = op {
+            write!(f, " ({op})")?;
         }
         if Pattern::of(collective).is_rooted() {
             write!(f, " with root {root}")?;
@@ -123,14 +159,26 @@ mod tests {
             count: Signature::MAX_COUNT,
             data_type: DataType::BF16,
             op: ReduceOp::Min,
-            root: 1023,
+            root: 16383,
             stream: 0,
         };
         let text = |request| Signature::of(&request).to_string();
-        assert_eq!(text(request), "reduce of 8796093022207 bfloat16 (min) with root 1023");
+        assert_eq!(text(request), "reduce of 2199023255551 bfloat16 (min) with root 16383");
+        for &collective in Collective::ALL {
+            assert_eq!(Pattern::of(collective).reduces(), REDUCTIONS.contains(&collective));
+        }
+        let last = Request {
+            kind: Kind::Collective(Collective::ReduceScatter),
+            count: 1,
+            op: ReduceOp::Average,
+            ..request
+        };
+        assert_eq!(text(last), "reduce_scatter of 1 bfloat16 (average)");
         let receive = Request { kind: Kind::Receive, count: 0, root: 2, ..request };
         assert_eq!(text(receive), "receive of 0 bfloat16 from rank 2");
         let send = Request { kind: Kind::Send, root: 5, ..receive };
         assert_eq!(Signature::of_transfer(&send, 2), Signature::of_transfer(&receive, 5));
+        assert_eq!(Signature::of_transfer(&send, 2).seen_by(2, 5), Signature::of(&send));
+        assert_eq!(Signature::of_transfer(&send, 2).seen_by(5, 2), Signature::of(&receive));
     }
 }

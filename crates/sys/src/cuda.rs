@@ -34,6 +34,9 @@ pub mod constants {
     pub const ERROR_SYSTEM_NOT_READY: Status = 802;
     pub const DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: c_int = 16;
     pub const DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+    pub const DEVICE_ATTRIBUTE_MPS_ENABLED: c_int = 133;
+    pub const MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: c_int = 1;
+    pub const STREAM_WAIT_VALUE_GEQ: c_uint = 0;
     pub const POINTER_ATTRIBUTE_BUFFER_ID: c_int = 7;
     pub const POINTER_ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
     pub const POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: c_int = 10;
@@ -102,6 +105,7 @@ functions! {
     cuMemAlloc(*mut Handle, usize);
     cuMemFree(Handle);
     cuMemGetAddressRange(*mut Handle, *mut usize, Handle);
+    cuMemGetHandleForAddressRange(*mut c_int, Handle, usize, c_int, u64);
     cuMemHostRegister(Handle, usize, c_uint);
     cuMemHostUnregister(Handle);
     cuMemHostGetDevicePointer(*mut Handle, Handle, c_uint);
@@ -117,6 +121,7 @@ functions! {
     cuStreamQuery(Handle);
     cuStreamSynchronize(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuStreamWaitValue32(Handle, Handle, u32, c_uint);
     cuStreamBeginCapture(Handle, c_int);
     cuStreamEndCapture(Handle, *mut Handle);
     cuStreamGetCaptureInfo(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Its interface changes without notice; use the `allhands` crate.
 
+mod affinity;
 mod backoff;
 pub mod cuda;
 pub mod machine;
@@ -9,6 +10,7 @@ mod mailbox;
 pub mod nvml;
 mod segment;
 
+pub use affinity::Confinement;
 pub use backoff::Backoff;
 pub use mailbox::{Address, Letter, Mailbox};
 pub use segment::{Mapping, Segment};

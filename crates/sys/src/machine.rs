@@ -1,13 +1,16 @@
 //! Facts about this machine and this process.
 
 use std::ffi::CStr;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::{fs, io, iter, ptr};
 
 use allhands_core::{Error, Result};
+use rustix::process::{Resource, Rlimit};
 use rustix::rand::GetRandomFlags;
 use rustix::thread::CpuSet;
+use serde::{Deserialize, Serialize};
 
 /// The host's name.
 pub fn host_name() -> String {
@@ -36,6 +39,17 @@ pub fn allowed_cpus() -> Vec<usize> {
     (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
 }
 
+/// Raises the soft limit on descriptors towards the hard one, if `latest` shows that half are used.
+pub fn make_room_beyond(latest: &impl AsRawFd) {
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+    if let Some(soft) =
+        current.filter(|&soft| latest.as_raw_fd() as u64 > soft / 2 && current != maximum)
+    {
+        let current = Some(soft.saturating_mul(4).min(maximum.unwrap_or(u64::MAX)));
+        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    }
+}
+
 /// The bytes that can still be allocated: the least of what the machine and the cgroups leave.
 pub fn available_memory() -> Option<usize> {
     let machine = field(&fs::read_to_string("/proc/meminfo").ok()?, "MemAvailable:")? * 1024;
@@ -56,12 +70,26 @@ fn field(text: &str, name: &str) -> Option<usize> {
 }
 
 /// One address of a network interface that is up.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
     /// The interface's name.
     pub name: String,
-    /// The address, with port 0.
+    /// The address, with port 0 unless something listens there.
     pub address: SocketAddr,
+    /// How many of its leading bits name the subnet.
+    pub prefix: u8,
+}
+
+impl Interface {
+    /// Whether `ip` is in its subnet.
+    pub fn is_beside(&self, ip: IpAddr) -> bool {
+        let common = match (self.address.ip(), ip) {
+            (IpAddr::V4(own), IpAddr::V4(ip)) => (own.to_bits() ^ ip.to_bits()).leading_zeros(),
+            (IpAddr::V6(own), IpAddr::V6(ip)) => (own.to_bits() ^ ip.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        common >= self.prefix.into()
+    }
 }
 
 /// Every IP address of every interface that is up.
@@ -77,7 +105,11 @@ pub fn interfaces() -> Result<Vec<Interface>> {
         let up = entries.filter(|entry| entry.ifa_flags & libc::IFF_UP as u32 != 0);
         let found = up.filter_map(|entry| {
             let name = CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned();
-            Some(Interface { name, address: ip_address(entry.ifa_addr)? })
+            let prefix = match ip_address(entry.ifa_netmask)?.ip() {
+                IpAddr::V4(mask) => mask.to_bits().leading_ones(),
+                IpAddr::V6(mask) => mask.to_bits().leading_ones(),
+            };
+            Some(Interface { name, address: ip_address(entry.ifa_addr)?, prefix: prefix as u8 })
         });
         let found = found.collect();
         libc::freeifaddrs(list);

@@ -1,8 +1,7 @@
 //! Shared memory that cannot raise SIGBUS: every page is reserved before it is mapped.
 
 use std::fs::{self, OpenOptions};
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::ptr::{self, NonNull};
@@ -11,7 +10,6 @@ use allhands_core::{Cause, Error, Result};
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
-use rustix::process::{Flock, FlockOffsetType, FlockType};
 
 /// A zero-filled file in memory.
 #[derive(Debug)]
@@ -66,26 +64,6 @@ impl Segment {
             unsafe { rustix::mm::mmap(ptr::null_mut(), bytes, access, flags, &self.file, 0) };
         let start = NonNull::new(start.map_err(failed)?.cast()).expect("mmap does not return null");
         Ok(Mapping { start, bytes })
-    }
-
-    /// Takes a lock on byte `index` that the kernel drops when this process ends. A forked child
-    /// does not inherit it. Closing any descriptor of the segment drops it too.
-    pub fn hold(&self, index: usize) -> Result<()> {
-        // SAFETY: all zeros is a valid `flock`.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        (lock.l_type, lock.l_start, lock.l_len) = (libc::F_WRLCK as _, index as _, 1);
-        // SAFETY: the descriptor is open, and F_SETLK takes a pointer to a `flock`.
-        match unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETLK, &lock) } {
-            0 => Ok(()),
-            _ => Err(Error::system("lock shared memory", io::Error::last_os_error())),
-        }
-    }
-
-    /// Whether it is certain that no other process [holds](Self::hold) byte `index`.
-    pub fn is_released(&self, index: usize) -> bool {
-        let (typ, offset_type) = (FlockType::WriteLock, FlockOffsetType::Set);
-        let lock = Flock { start: index as u64, length: 1, pid: None, typ, offset_type };
-        matches!(rustix::process::fcntl_getlk(&self.file, &lock), Ok(None))
     }
 }
 

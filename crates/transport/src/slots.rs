@@ -19,8 +19,9 @@ pub struct Header {
     pub signature: u64,
     /// The sender's factor in a scaled sum.
     pub factor: u64,
-    /// Non-zero if the payload offers the sender's buffers, rather than being data.
-    pub is_offer: u64,
+    /// On a link, the call's number. On a board, non-zero if the payload offers the sender's
+    /// buffers, rather than being data.
+    pub tag: u64,
 }
 
 #[repr(C, align(64))]

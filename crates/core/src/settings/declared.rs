@@ -1,7 +1,9 @@
 //! The settings that have an effect, each declared once.
 
+use std::time::Duration;
+
 use super::filter::{AlgorithmName, Filter, InterfaceFilter, Protocol};
-use super::values::{DeviceChoice, Family, Level, Subsystem, WordSet};
+use super::values::{DeviceChoice, Family, Level, PortRange, Secret, Subsystem, WordSet};
 use super::{Declaration, Source, Value, inert, parse};
 use crate::Result;
 
@@ -30,8 +32,18 @@ macro_rules! settings {
 settings! {
     /// Which device a communicator made through the C interface is for. `auto` is the current GPU, or host memory on a machine without one.
     device: DeviceChoice = "ALLHANDS_DEVICE" or "auto";
-    /// Makes an element's result independent of the message's size and of its position in it, by ruling out the ring for reductions.
+    /// Makes an element's result independent of the message's size and of its position in it, by keeping to one order of reduction.
     deterministic: bool = "ALLHANDS_DETERMINISTIC" or "0";
+    /// Seconds of silence after which a frozen or cut-off rank counts as dead. 0 means never, for debuggers.
+    dead_after: Duration = "ALLHANDS_DEAD_AFTER" or "60";
+    /// Seconds after which waiting for a live but late rank is an error.
+    timeout: Option<Duration> = "ALLHANDS_TIMEOUT" or "";
+    /// A directory into which each rank writes its flight record on the first failure.
+    dump_directory: Option<String> = "ALLHANDS_DUMP_DIR" or "";
+    /// With `NCCL_COMM_ID`, what every connection must prove that it knows.
+    secret: Option<Secret> = "ALLHANDS_SECRET" or "";
+    /// The TCP ports on which ranks may listen.
+    port_range: Option<PortRange> = "ALLHANDS_PORT_RANGE" or "";
     /// A file to read instead of `~/.nccl.conf`.
     conf_file: Option<String> = "NCCL_CONF_FILE" or "";
     /// How much to log. `ABORT` and `TRACE` log as `INFO` does.
@@ -44,9 +56,9 @@ settings! {
     timestamp_levels: WordSet<Level> = "NCCL_DEBUG_TIMESTAMP_LEVELS" or "WARN";
     /// The time's `strftime` format. `%3f` is three digits of fraction, and `_` a space.
     timestamp_format: String = "NCCL_DEBUG_TIMESTAMP_FORMAT" or "[%F %T] ";
-    /// The interface on which the rendezvous listens.
+    /// The interfaces that TCP may use.
     socket_interfaces: Option<InterfaceFilter> = "NCCL_SOCKET_IFNAME" or "";
-    /// The address family of that interface.
+    /// The address family that TCP uses.
     socket_family: Option<Family> = "NCCL_SOCKET_FAMILY" or "";
     /// How often to try again to reach the rendezvous of `NCCL_COMM_ID`.
     socket_retries: usize = "NCCL_SOCKET_RETRY_CNT" or "34";
@@ -56,6 +68,52 @@ settings! {
     comm_id: Option<String> = "NCCL_COMM_ID" or "";
     /// Replaces the host name and boot id as the identity of this machine.
     host_id: Option<String> = "NCCL_HOSTID" or "";
+    /// The network between machines: `IB`, `Socket` or a plugin's name. If it is unusable, that is an error.
+    net: Option<String> = "NCCL_NET" or "";
+    /// A comma list of network plugins to try, each a file or the `NAME` of `libnccl-net-NAME.so`; or `none`.
+    net_plugin: Option<String> = "NCCL_NET_PLUGIN" or "";
+    /// Anything but 0 leaves InfiniBand and RoCE unused.
+    ib_disable: i64 = "NCCL_IB_DISABLE" or "0";
+    /// The RDMA ports to use: a comma list of `prefix[:port]`; a leading `^` excludes them, and a following `=` makes them exact.
+    ib_hca: Option<String> = "NCCL_IB_HCA" or "";
+    /// On RoCE, the entry of the GID table to use. Below 0, it is searched for.
+    ib_gid_index: i64 = "NCCL_IB_GID_INDEX" or "-1";
+    /// The RoCE version that the search wants.
+    ib_roce_version: i64 = "NCCL_IB_ROCE_VERSION_NUM" or "2";
+    /// The address family that the search wants: `AF_INET` or `AF_INET6`.
+    ib_address_family: Option<String> = "NCCL_IB_ADDR_FAMILY" or "";
+    /// The addresses that the search wants, in CIDR form.
+    ib_address_range: Option<String> = "NCCL_IB_ADDR_RANGE" or "";
+    /// An RDMA packet is sent again after 4.096 µs times 2 to this power.
+    ib_timeout: i64 = "NCCL_IB_TIMEOUT" or "20";
+    /// How often it is sent again, up to 7.
+    ib_retries: i64 = "NCCL_IB_RETRY_CNT" or "7";
+    /// The service level.
+    ib_service_level: i64 = "NCCL_IB_SL" or "0";
+    /// RoCE's traffic class.
+    ib_traffic_class: i64 = "NCCL_IB_TC" or "0";
+    /// The index of the partition key.
+    ib_partition_key: i64 = "NCCL_IB_PKEY" or "0";
+    /// Queue pairs for each connection, which take turns.
+    ib_queue_pairs: i64 = "NCCL_IB_QPS_PER_CONNECTION" or "1";
+    /// Relaxed PCI ordering for data: 0 never, 1 always, 2 where it is offered.
+    ib_relaxed_ordering: i64 = "NCCL_IB_PCI_RELAXED_ORDERING" or "2";
+    /// The longest path between GPU and NIC for GPUDirect RDMA: `LOC` (never), `PIX`, `PXB`, `PHB`, `SYS`, or 0 to 4.
+    gdr_level: String = "NCCL_NET_GDR_LEVEL" or "PXB";
+    /// With 0, data is sent from host memory even with GPUDirect RDMA.
+    gdr_read: i64 = "NCCL_NET_GDR_READ" or "1";
+    /// With 0, GPU memory is registered through nvidia-peermem only.
+    dma_buf: i64 = "NCCL_DMABUF_ENABLE" or "1";
+    /// Anything but 0 makes ranks of one machine use the network instead of shared host memory.
+    shm_disable: i64 = "NCCL_SHM_DISABLE" or "0";
+    /// A topology in NCCL's XML, laid over what is discovered.
+    topo_file: Option<String> = "NCCL_TOPO_FILE" or "";
+    /// Where rank 0 writes its machine's topology, in NCCL's XML.
+    topo_dump_file: Option<String> = "NCCL_TOPO_DUMP_FILE" or "";
+    /// Anything but 0 lets helper threads run on their GPU's CPUs even outside the process's own.
+    ignore_cpu_affinity: i64 = "NCCL_IGNORE_CPU_AFFINITY" or "0";
+    /// The longest path between GPUs for peer access: `LOC` (never), `NVL`, `PIX`, `PXB`, `PHB`, `SYS`, or 0 to 4 without `NVL`.
+    p2p_level: Option<String> = "NCCL_P2P_LEVEL" or "";
     /// Makes GPUs exchange data through pinned host memory.
     p2p_disable: bool = "NCCL_P2P_DISABLE" or "0";
     /// Keeps ranks of one process out of each other's buffers.

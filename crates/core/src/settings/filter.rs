@@ -9,7 +9,8 @@ words! {
     AlgorithmName {
         OneShot = "OneShot", TwoShot = "TwoShot", Direct = "Direct", Ring = "Ring", Tree = "Tree",
         CollnetDirect = "CollnetDirect", CollnetChain = "CollnetChain", Nvls = "NVLS",
-        NvlsTree = "NVLSTree", Pat = "PAT",
+        NvlsTree = "NVLSTree", Pat = "PAT", Doubling = "Doubling", Halving = "Halving",
+        Hierarchical = "Hierarchical",
     }
 }
 

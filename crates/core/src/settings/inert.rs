@@ -13,20 +13,11 @@ pub(super) struct Group {
 
 pub(super) const GROUPS: &[Group] = &[
     Group {
-        reason: "There is no transport between machines",
-        integers: "NCCL_SOCKET_NTHREADS NCCL_NSOCKS_PERTHREAD NCCL_IB_DISABLE NCCL_IB_GID_INDEX \
-            NCCL_IB_ROCE_VERSION_NUM NCCL_IB_TIMEOUT NCCL_IB_RETRY_CNT NCCL_IB_SL NCCL_IB_TC \
-            NCCL_IB_FIFO_TC NCCL_IB_PKEY NCCL_IB_QPS_PER_CONNECTION NCCL_IB_SPLIT_DATA_ON_QPS \
-            NCCL_IB_ADAPTIVE_ROUTING NCCL_IB_AR_THRESHOLD NCCL_IB_PCI_RELAXED_ORDERING \
-            NCCL_IB_MERGE_NICS NCCL_CROSS_NIC NCCL_NET_GDR_READ NCCL_DMABUF_ENABLE \
-            NCCL_P2P_NET_CHUNKSIZE NCCL_PXN_DISABLE NCCL_SHM_DISABLE",
-        texts: "NCCL_NET NCCL_NET_PLUGIN NCCL_IB_HCA NCCL_IB_ADDR_FAMILY NCCL_IB_ADDR_RANGE \
-            NCCL_NET_GDR_LEVEL",
-    },
-    Group {
-        reason: "The machine's topology is not read",
-        integers: "NCCL_IGNORE_CPU_AFFINITY",
-        texts: "NCCL_P2P_LEVEL NCCL_TOPO_FILE NCCL_TOPO_DUMP_FILE NCCL_GRAPH_FILE",
+        reason: "The network's threads, message sizes and routes follow from the machine",
+        integers: "NCCL_SOCKET_NTHREADS NCCL_NSOCKS_PERTHREAD NCCL_IB_FIFO_TC \
+            NCCL_IB_SPLIT_DATA_ON_QPS NCCL_IB_ADAPTIVE_ROUTING NCCL_IB_AR_THRESHOLD \
+            NCCL_IB_MERGE_NICS NCCL_CROSS_NIC NCCL_P2P_NET_CHUNKSIZE NCCL_PXN_DISABLE",
+        texts: "",
     },
     Group {
         reason: "Switches do not reduce, and NVLink is not used between machines",
@@ -37,7 +28,9 @@ pub(super) const GROUPS: &[Group] = &[
         reason: "They tune or select parts of NCCL that allhands does not have",
         integers: "NCCL_BUFFSIZE NCCL_NTHREADS NCCL_CUMEM_ENABLE NCCL_CUMEM_HOST_ENABLE \
             NCCL_LAUNCH_ORDER_IMPLICIT NCCL_GRAPH_REGISTER NCCL_RAS_ENABLE",
-        texts: "NCCL_TUNER_PLUGIN NCCL_LAUNCH_MODE NCCL_RAS_ADDR",
+        texts: "NCCL_TUNER_PLUGIN NCCL_LAUNCH_MODE NCCL_RAS_ADDR NCCL_GRAPH_FILE \
+            NCCL_NVB_DISABLE NCCL_PAT_ENABLE NCCL_P2P_NVL_CHUNKSIZE NCCL_ENV_PLUGIN NCCL_GIN_PLUGIN \
+            NCCL_RMA_PLUGIN NCCL_GIN_ENABLE",
     },
     Group {
         reason: "Settings are read afresh for every communicator",

@@ -11,9 +11,9 @@ mod values;
 pub use declared::Settings;
 pub use filter::{AlgorithmName, Filter, InterfaceFilter, Protocol};
 pub use reference::reference_page;
-pub use source::Source;
+pub use source::{Source, decode};
 pub use spelling::misspellings;
-pub use values::{DeviceChoice, Family, Level, Subsystem, WordSet};
+pub use values::{DeviceChoice, Family, Level, PortRange, Secret, Subsystem, WordSet};
 
 use crate::{Error, Result};
 

@@ -102,7 +102,7 @@ fn is_ours(name: &str) -> bool {
 }
 
 /// The text of a file, whichever byte-order mark an editor gave it.
-pub(super) fn decode(bytes: &[u8]) -> String {
+pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(
             &rest.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),

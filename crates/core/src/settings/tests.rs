@@ -96,6 +96,13 @@ fn only_near_misses_get_a_suggestion() {
 }
 
 #[test]
+fn real_settings_of_nccl_are_no_misspellings_of_their_neighbours() {
+    let lines =
+        "NCCL_NVB_DISABLE=1\nNCCL_PAT_ENABLE=0\nNCCL_ENV_PLUGIN=none\nNCCL_P2P_NVL_CHUNKSIZE=1";
+    assert!(misspellings(&source(lines)).is_empty());
+}
+
+#[test]
 fn the_program_only_fills_gaps() {
     let mut source = source("NCCL_MAX_CTAS=4");
     source.offer_default("NCCL_MAX_CTAS", "8").unwrap();

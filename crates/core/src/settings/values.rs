@@ -2,6 +2,8 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use super::Value;
 
@@ -52,6 +54,51 @@ impl Value for String {
 
     fn parse(text: &str) -> Option<Self> {
         Some(text.into())
+    }
+}
+
+impl Value for Duration {
+    fn choices() -> String {
+        "seconds, such as 30 or 0.5".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        Self::try_from_secs_f64(text.trim().parse().ok()?).ok()
+    }
+}
+
+/// Text that must not be printed.
+#[derive(Clone)]
+pub struct Secret(pub String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("(hidden)")
+    }
+}
+
+impl Value for Secret {
+    fn choices() -> String {
+        String::choices()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        Some(Self(text.into()))
+    }
+}
+
+/// One or more TCP ports.
+pub type PortRange = RangeInclusive<u16>;
+
+impl Value for PortRange {
+    fn choices() -> String {
+        "the first and the last port, such as 40000-40999".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let ports = first.trim().parse().ok()?..=last.trim().parse().ok()?;
+        (*ports.start() > 0 && !ports.is_empty()).then_some(ports)
     }
 }
 
