@@ -1,8 +1,10 @@
 //! The vocabulary in which algorithms are written.
 //!
-//! A buffer is one or more *blocks* of `count` elements. A plan cuts each block into the same
-//! number of *slices*, and an executor cuts each slice into *tiles* that fit its buffers. The
-//! steps are written for one tile of every slice, a *round*, and are repeated for each round.
+//! A buffer is one or more *blocks* of `count` elements. An executor cuts each block into chunks
+//! that fit its buffers, and each chunk into as many *slices* as the plan says. The steps are
+//! written for one chunk of every block, a *round*, and are repeated for each round.
+//!
+//! A rank may keep partial results in its own output. There is no other scratch memory.
 
 /// The fewest messages that a link must be able to hold.
 pub const LINK_DEPTH: usize = 2;
@@ -44,8 +46,8 @@ pub enum Action {
     Copy,
     /// Folds the sources from left to right.
     Reduce {
-        /// The first source is a partial result, so it is not scaled again.
-        continues: bool,
+        /// This many sources at the front are partial results, which are not scaled again.
+        partials: usize,
         /// The result is complete, so an integer average is divided now.
         finishes: bool,
     },
@@ -56,8 +58,10 @@ pub enum Action {
 pub struct Move {
     /// What to compute.
     pub action: Action,
-    /// The slice that it works on.
+    /// The first slice that it works on.
     pub slice: usize,
+    /// How many neighbouring slices it works on. They travel as one message.
+    pub span: usize,
     /// In iteration `i` it works on round `i - lag`, which pipelines a step's moves.
     pub lag: usize,
     /// What it reads.
@@ -74,11 +78,22 @@ pub struct Step {
     pub moves: Vec<Move>,
 }
 
+/// What decides how a call is cut into rounds. All ranks' plans for a call have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// Slices in a round.
+    pub slices: usize,
+    /// The most slices that a message holds.
+    pub longest_span: usize,
+    /// The links that a round passes one after another, and that other rounds can use meanwhile.
+    pub stages: usize,
+}
+
 /// What one rank does in a collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
-    /// Slices in a block.
-    pub slices: usize,
+    /// How its rounds are cut.
+    pub cut: Cut,
     /// Whether it first waits until all ranks have entered the call.
     pub entry_barrier: bool,
     /// The steps of one iteration.
@@ -96,9 +111,14 @@ impl Move {
 }
 
 impl Plan {
+    /// Every move of an iteration.
+    pub fn moves(&self) -> impl Iterator<Item = &Move> {
+        self.steps.iter().flat_map(|step| &step.moves)
+    }
+
     /// The iterations that it takes beyond one for each round.
     pub fn most_lag(&self) -> usize {
-        self.steps.iter().flat_map(|step| &step.moves).map(|each| each.lag).max().unwrap_or(0)
+        self.moves().map(|each| each.lag).max().unwrap_or(0)
     }
 }
 

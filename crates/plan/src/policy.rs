@@ -1,124 +1,179 @@
-//! Which algorithm a call gets. It depends only on what all ranks share, so they cannot disagree.
+//! Which algorithms a call may get, before their speed is considered.
+
+use std::fmt;
 
 use allhands_core::settings::{AlgorithmName, Protocol, Settings};
-use allhands_core::{Collective, DataType, Error, Pattern, Result};
+use allhands_core::{Collective, Pattern};
 
-use crate::Algorithm;
+use crate::Algorithm::{self, *};
+use crate::layout::Layout;
 
-/// The block sizes, in bytes, from which an executor's algorithms beat one-shot.
-#[derive(Clone, Copy, Debug)]
-pub struct Crossovers {
-    /// For all-reduce and reduce.
-    pub two_shot: usize,
-    /// For broadcast.
-    pub chain: usize,
-    /// For any collective whose buffers all ranks can reach.
-    pub direct: usize,
-}
+/// The most ranks on other machines that a flat algorithm connects to unless it is named.
+const FEW_PEERS: usize = 7;
 
-/// How to run one call.
+/// Algorithms that reduce every element in one and the same order, best first.
+const FAMILIES: [&[Algorithm]; 3] = [&[OneShot, TwoShot, Direct], &[Doubling, Halving], &[Tree]];
+
+/// Why an algorithm is not considered for a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Choice {
-    /// The algorithm that works on any buffers.
-    pub staged: Algorithm,
-    /// Whether to run [`Algorithm::Direct`] instead if every rank's buffers allow it.
-    pub try_direct: bool,
+pub enum Exclusion {
+    /// It has no plan for this collective on these machines.
+    NoPlan,
+    /// It would need a network link to every other rank.
+    TooManyPeers,
+    /// On one machine it runs only when it is forced.
+    Unforced,
+    /// It would round a narrow float more than once on one machine.
+    Rounding,
+    /// Its results would depend on the size of the call or the position of an element.
+    Order,
+    /// `NCCL_ALGO` or `NCCL_PROTO` leaves it out.
+    Settings,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Rule {
-    small: Algorithm,
-    large: Algorithm,
-    large_from: usize,
-    direct_from: usize,
+impl fmt::Display for Exclusion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::NoPlan => "has no plan for this collective on these machines",
+            Self::TooManyPeers => "would connect every rank to every other",
+            Self::Unforced => "runs on one machine only if NCCL_ALGO forces it",
+            Self::Rounding => "would round this type more than once",
+            Self::Order => "would make results depend on size or position",
+            Self::Settings => "is left out by NCCL_ALGO or NCCL_PROTO",
+        })
+    }
 }
 
-/// The choices of one communicator.
+/// What may run for one collective and kind of type.
 #[derive(Clone, Debug)]
-pub struct Policy {
-    /// By collective, then by whether the type is a narrow float. `None` if nothing is allowed.
-    rules: Vec<[Option<Rule>; 2]>,
+pub(crate) struct Verdicts {
+    by_algorithm: [Result<(), Exclusion>; Algorithm::ALL.len()],
+    /// Whether others are allowed only because none of those asked for can run every call.
+    pub(crate) are_stand_ins: bool,
 }
 
-impl Policy {
-    /// The policy for `ranks` ranks.
-    pub fn new(settings: &Settings, crossovers: Crossovers, ranks: usize) -> Self {
-        let rules = Collective::ALL.iter().map(|&collective| {
-            [settings.deterministic, true]
-                .map(|in_rank_order| rule(settings, crossovers, collective, ranks, in_rank_order))
-        });
-        Self { rules: rules.collect() }
+impl Verdicts {
+    pub(crate) fn of(&self, algorithm: Algorithm) -> Result<(), Exclusion> {
+        self.by_algorithm[algorithm as usize]
     }
 
-    /// The choice for a call with blocks of `bytes`.
-    #[inline]
-    pub fn choose(
-        &self,
-        collective: Collective,
-        data_type: DataType,
-        bytes: usize,
-    ) -> Result<Choice> {
-        let Some(rule) = &self.rules[collective as usize][usize::from(data_type.is_narrow_float())]
-        else {
-            return Err(nothing_allowed(collective));
-        };
-        let staged = if bytes < rule.large_from { rule.small } else { rule.large };
-        Ok(Choice { staged, try_direct: bytes >= rule.direct_from })
+    /// Whether one of `algorithms` may run on any buffers.
+    fn has_staged(&self, algorithms: &[Algorithm]) -> bool {
+        algorithms.iter().any(|&it| it != Direct && self.of(it).is_ok())
     }
 }
 
-#[cold]
-fn nothing_allowed(collective: Collective) -> Error {
-    Error::invalid_usage(format!(
-        "NCCL_ALGO and NCCL_PROTO leave no way to run {collective}; \
-         allow a protocol and one of OneShot, TwoShot, Ring and Tree"
-    ))
+/// Whether results must depend on neither size nor position. Programs that need this of NCCL
+/// single out its tree for all-reduce.
+pub(crate) fn wants_one_order(settings: &Settings) -> bool {
+    let [all_reduce, all_gather] =
+        [Collective::AllReduce, Collective::AllGather].map(|it| settings.algorithms.allowed(it));
+    settings.deterministic
+        || (all_reduce.names(AlgorithmName::Tree)
+            && !all_reduce.contains(AlgorithmName::Ring)
+            && all_gather.contains(AlgorithmName::Ring))
 }
 
-/// With `in_rank_order`, a reduction must add in rank order and round once, as a ring cannot.
-fn rule(
-    settings: &Settings,
-    crossovers: Crossovers,
-    collective: Collective,
-    ranks: usize,
-    in_rank_order: bool,
-) -> Option<Rule> {
-    use Algorithm::*;
-    let names = settings.algorithms.allowed(collective);
+/// Whether a low-latency protocol is allowed.
+pub(crate) fn allows_low_latency(settings: &Settings, collective: Collective) -> bool {
     let protocols = settings.protocols.allowed(collective);
-    let ring_serves = Ring.serves(collective, ranks);
-    let ring_is_unfit = in_rank_order && Pattern::of(collective).reduces();
-    let allowed = |algorithm: Algorithm| {
-        let name = match algorithm {
-            OneShot => AlgorithmName::OneShot,
-            TwoShot => AlgorithmName::TwoShot,
-            Direct => AlgorithmName::Direct,
-            Ring => return ring_serves && !ring_is_unfit && names.contains(AlgorithmName::Ring),
-        };
-        // The flat algorithms are trees of depth one. They also stand in for a ring that is
-        // unfit, and NCCL_ALGO does not reach the collectives that NCCL runs as sends.
-        let stands_in = names.names(AlgorithmName::Tree)
-            || (names.names(AlgorithmName::Ring) && ring_is_unfit)
-            || (!ring_serves && algorithm == OneShot);
-        algorithm.serves(collective, ranks) && (names.contains(name) || stands_in)
-    };
-    // Direct needs something to fall back on, and TwoShot does not serve every collective.
-    let fallback = (allowed(Direct) || names.names(AlgorithmName::TwoShot)).then_some(OneShot);
-    let first = |order: [Algorithm; 3]| order.into_iter().find(|&each| allowed(each)).or(fallback);
+    protocols.contains(Protocol::LowLatency) || protocols.contains(Protocol::LowLatency128)
+}
 
-    let (large, large_from) = match collective {
-        Collective::Broadcast => (first([Ring, OneShot, TwoShot])?, crossovers.chain),
-        _ => (first([TwoShot, OneShot, Ring])?, crossovers.two_shot),
-    };
-    let any_protocol = [Protocol::LowLatency, Protocol::LowLatency128, Protocol::Simple];
-    any_protocol.into_iter().any(|protocol| protocols.contains(protocol)).then_some(Rule {
-        small: first([OneShot, TwoShot, Ring])?,
-        large,
-        large_from,
-        direct_from: match allowed(Direct) {
-            false => usize::MAX,
-            true if [OneShot, TwoShot, Ring].into_iter().any(allowed) => crossovers.direct,
-            true => 0,
-        },
+/// Whether `Tree` is the only name that the user gave, for all collectives.
+fn forces_tree(settings: &Settings) -> bool {
+    Collective::ALL.iter().all(|&collective| {
+        let names = settings.algorithms.allowed(collective);
+        Algorithm::ALL.iter().all(|&it| names.contains(it.name()) == (it == Tree))
     })
+}
+
+/// The calls of one collective on one kind of type.
+pub(crate) struct Calls<'a> {
+    pub(crate) layout: &'a Layout,
+    pub(crate) settings: &'a Settings,
+    pub(crate) collective: Collective,
+    pub(crate) is_narrow: bool,
+}
+
+impl Calls<'_> {
+    pub(crate) fn verdicts(&self) -> Verdicts {
+        let has_protocol = allows_low_latency(self.settings, self.collective)
+            || self.settings.protocols.allowed(self.collective).contains(Protocol::Simple);
+        let judge = |are_stand_ins: bool| {
+            let by_algorithm = Algorithm::ALL.map(|it| {
+                let stands_in = are_stand_ins && (it == OneShot || self.layout.machines() > 1);
+                let is_allowed = has_protocol && (self.is_allowed(it) || stands_in);
+                self.fitness(it).and(is_allowed.then_some(()).ok_or(Exclusion::Settings))
+            });
+            Verdicts { by_algorithm, are_stand_ins }
+        };
+        let mut verdicts = judge(false);
+        // Direct needs something to fall back on, and a name need not serve every collective.
+        if !verdicts.has_staged(&Algorithm::ALL)
+            && (verdicts.of(Direct).is_ok() || Algorithm::ALL.iter().any(|&it| self.is_named(it)))
+        {
+            verdicts = judge(true);
+        }
+        let family = FAMILIES.into_iter().find(|family| verdicts.has_staged(family));
+        if let Some(family) = family.filter(|_| self.needs_one_order()) {
+            for stranger in Algorithm::ALL.into_iter().filter(|it| !family.contains(it)) {
+                let verdict = &mut verdicts.by_algorithm[stranger as usize];
+                *verdict = verdict.and(Err(Exclusion::Order));
+            }
+        }
+        verdicts
+    }
+
+    fn reduces(&self) -> bool {
+        Pattern::of(self.collective).reduces()
+    }
+
+    fn needs_one_order(&self) -> bool {
+        self.reduces() && wants_one_order(self.settings)
+    }
+
+    fn is_named(&self, algorithm: Algorithm) -> bool {
+        self.settings.algorithms.allowed(self.collective).names(algorithm.name())
+    }
+
+    fn suits(&self, algorithm: Algorithm) -> bool {
+        algorithm.suits(self.collective, self.layout.cluster.ranks(), self.layout.machines())
+    }
+
+    /// Whether `algorithm` could run them if the settings allowed it.
+    fn fitness(&self, algorithm: Algorithm) -> Result<(), Exclusion> {
+        let (ranks, is_local) = (self.layout.cluster.ranks(), self.layout.machines() == 1);
+        // Two-shot has a move that reads from all ranks and writes to all.
+        let has_many_peers = 2 * ranks > self.layout.most_operands
+            || (ranks - self.layout.cluster.sizes().0 > FEW_PEERS && !self.is_named(algorithm));
+        Err(match algorithm {
+            _ if !self.suits(algorithm) => Exclusion::NoPlan,
+            OneShot | TwoShot if !is_local && has_many_peers && self.suits(Ring) => {
+                Exclusion::TooManyPeers
+            }
+            Ring | Tree if is_local && self.is_narrow && self.reduces() => Exclusion::Rounding,
+            Tree if is_local && !forces_tree(self.settings) => Exclusion::Unforced,
+            Doubling | Halving | Hierarchical if is_local && !self.is_named(algorithm) => {
+                Exclusion::Unforced
+            }
+            Ring | Hierarchical if self.needs_one_order() => Exclusion::Order,
+            _ => return Ok(()),
+        })
+    }
+
+    fn is_allowed(&self, algorithm: Algorithm) -> bool {
+        // The flat algorithms are trees of depth one, and a butterfly is a tree for each rank.
+        let is_a_tree = algorithm.is_flat()
+            || (self.needs_one_order() && matches!(algorithm, Doubling | Halving));
+        let is_tree_meant = forces_tree(self.settings) && self.fitness(Tree).is_ok();
+        let does_ring_yield = self.suits(Ring) && self.fitness(Ring).is_err();
+        self.settings.algorithms.allowed(self.collective).contains(algorithm.name())
+            || (self.is_named(Tree) && !is_tree_meant && is_a_tree)
+            || (self.is_named(Ring)
+                && does_ring_yield
+                && (algorithm.is_flat() || self.layout.machines() > 1))
+            // NCCL_ALGO does not reach the collectives that NCCL runs as sends.
+            || (algorithm == OneShot && !self.suits(Ring))
+    }
 }

@@ -1,9 +1,10 @@
 //! The ranks' buffers as the checker sees them: symbolic values, and who touched them when.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use allhands_core::Pattern;
 
+use super::values::{Stage, Value, Values};
 use super::{Flaw, Placement};
 use crate::{Place, Shape};
 
@@ -12,26 +13,6 @@ pub(super) type Clock = Vec<usize>;
 
 /// The time at which a rank enters the call; until then its buffers belong to its caller.
 pub(super) const ENTRY: usize = 1;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Tile {
-    pub(super) slice: usize,
-    pub(super) round: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    Raw,
-    Partial,
-    Finished,
-}
-
-/// Inputs, each a rank and a block, in the order in which they were folded.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Value {
-    pub(super) terms: Vec<(usize, usize)>,
-    pub(super) stage: Stage,
-}
 
 /// One run of one move.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -48,6 +29,7 @@ impl Access {
     }
 }
 
+#[derive(Clone)]
 struct Cell {
     owner: usize,
     value: Option<Value>,
@@ -55,31 +37,32 @@ struct Cell {
     reads: Vec<Access>,
 }
 
+/// One round of every buffer.
 pub(super) struct Memory {
-    shape: Shape,
+    pub(super) shape: Shape,
+    pub(super) values: Values,
     pattern: Pattern,
     placement: Placement,
-    cells: HashMap<(Place, Tile), Cell>,
+    /// By slice.
+    cells: HashMap<Place, Vec<Cell>>,
 }
 
 impl Memory {
-    pub(super) fn new(shape: Shape, placement: Placement, tiles: &[Tile]) -> Self {
-        let pattern = Pattern::of(shape.collective);
-        let mut memory = Self { shape, pattern, placement, cells: HashMap::new() };
-        let outputs =
-            memory.outputs().map(|(rank, block)| (rank, Place::Output { rank, block }, None));
-        let inputs = pattern.senders.ranks(shape.root, shape.ranks).flat_map(|rank| {
-            (0..pattern.input_blocks(shape.ranks)).map(move |block| {
-                let value = Value { terms: vec![(rank, block)], stage: Stage::Raw };
-                (rank, Place::Input { rank, block }, Some(value))
-            })
-        });
-        // Inputs come last, so that in place they replace the outputs that they overlap.
-        for (owner, place, value) in outputs.chain(inputs).collect::<Vec<_>>() {
+    pub(super) fn new(shape: Shape, placement: Placement, slices: usize) -> Self {
+        let (pattern, values) = (Pattern::of(shape.collective), Values::default());
+        let mut memory = Self { shape, values, pattern, placement, cells: HashMap::new() };
+        let fill = |owner, value| {
             let write = Access { rank: owner, time: ENTRY, index: 0 };
-            for &tile in tiles {
-                let cell = Cell { owner, value: value.clone(), write, reads: Vec::new() };
-                memory.cells.insert((memory.resolve(place), tile), cell);
+            vec![Cell { owner, value, write, reads: Vec::new() }; slices]
+        };
+        for (rank, block) in memory.outputs() {
+            memory.cells.insert(memory.resolve(Place::Output { rank, block }), fill(rank, None));
+        }
+        // Inputs come last, so that in place they replace the outputs that they overlap.
+        for rank in pattern.senders.ranks(shape.root, shape.ranks) {
+            for block in 0..pattern.input_blocks(shape.ranks) {
+                let cells = fill(rank, Some(memory.values.input(rank, block)));
+                memory.cells.insert(memory.resolve(Place::Input { rank, block }), cells);
             }
         }
         memory
@@ -120,35 +103,35 @@ impl Memory {
         }
     }
 
-    fn cell(&mut self, place: Place, tile: Tile) -> &mut Cell {
-        let key = (self.resolve(place), tile);
-        self.cells.get_mut(&key).expect("moves are validated before they run")
+    fn cell(&mut self, place: Place, slice: usize) -> &mut Cell {
+        let place = self.resolve(place);
+        &mut self.cells.get_mut(&place).expect("moves are validated before they run")[slice]
     }
 
     pub(super) fn read(
         &mut self,
         place: Place,
-        tile: Tile,
+        slice: usize,
         by: Access,
         clock: &Clock,
     ) -> Result<Value, Flaw> {
-        let cell = self.cell(place, tile);
+        let cell = self.cell(place, slice);
         if !cell.write.precedes(by, clock) {
             return Err(Flaw::Race(place));
         }
         cell.reads.push(by);
-        cell.value.clone().ok_or(Flaw::WrongResult(place))
+        cell.value.ok_or(Flaw::WrongResult(place))
     }
 
     pub(super) fn write(
         &mut self,
         place: Place,
-        tile: Tile,
+        slice: usize,
         value: Value,
         by: Access,
         clock: &Clock,
     ) -> Result<(), Flaw> {
-        let cell = self.cell(place, tile);
+        let cell = self.cell(place, slice);
         if !cell.reads.iter().chain([&cell.write]).all(|earlier| earlier.precedes(by, clock)) {
             return Err(Flaw::Race(place));
         }
@@ -162,32 +145,38 @@ impl Memory {
             let mut accesses = cell.reads.iter().chain([&cell.write]);
             accesses.any(|access| access.time > clocks[cell.owner][access.rank])
         };
-        match self.cells.iter().find(|(_, cell)| in_use(cell)) {
-            Some(((place, _), _)) => Err(Flaw::Race(*place)),
+        match self.cells.iter().find(|(_, slices)| slices.iter().any(in_use)) {
+            Some((place, _)) => Err(Flaw::Race(*place)),
             None => Ok(()),
         }
     }
 
-    pub(super) fn check_results(&mut self, tile: Tile) -> Result<(), Flaw> {
+    /// Returns the orders of the reductions.
+    pub(super) fn check_results(&self) -> Result<BTreeSet<String>, Flaw> {
         let (Shape { root, ranks, .. }, pattern) = (self.shape, self.pattern);
         let stage = if pattern.reduces() { Stage::Finished } else { Stage::Raw };
-        let mut orders = HashMap::new();
+        // By what an output is made from and its slice: the first value that was found right.
+        let mut proved = HashMap::new();
         for (rank, block) in self.outputs() {
-            let place = Place::Output { rank, block };
-            let senders = pattern.senders.ranks(root, ranks);
-            let senders = senders.filter(|&sender| pattern.block_from(sender) == block);
-            let expected: Vec<_> =
-                senders.map(|sender| (sender, pattern.block_for(rank))).collect();
-            let value = self.cell(place, tile).value.clone().ok_or(Flaw::WrongResult(place))?;
-            let mut sorted = value.terms.clone();
-            sorted.sort_unstable();
-            if sorted != expected || value.stage != stage {
-                return Err(Flaw::WrongResult(place));
-            }
-            if *orders.entry(expected).or_insert_with(|| value.terms.clone()) != value.terms {
-                return Err(Flaw::Divergent(place));
+            let (place, meant) = (Place::Output { rank, block }, pattern.block_for(rank));
+            for (slice, cell) in self.cells[&self.resolve(place)].iter().enumerate() {
+                let value = cell.value.ok_or(Flaw::WrongResult(place))?;
+                let earlier = proved.insert((block, meant, slice), value);
+                if earlier == Some(value) {
+                    continue;
+                }
+                let senders = pattern.senders.ranks(root, ranks);
+                let senders = senders.filter(|&sender| pattern.block_from(sender) == block);
+                let expected = senders.map(|sender| (sender, meant));
+                if self.values.stage(value) != stage || !expected.eq(self.values.inputs(value)) {
+                    return Err(Flaw::WrongResult(place));
+                }
+                if earlier.is_some() {
+                    return Err(Flaw::Divergent(place));
+                }
             }
         }
-        Ok(())
+        let reduced = proved.into_values().filter(|_| pattern.reduces());
+        Ok(BTreeSet::from_iter(reduced).into_iter().map(|it| self.values.order(it)).collect())
     }
 }

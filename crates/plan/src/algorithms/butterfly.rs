@@ -1,0 +1,158 @@
+//! Recursive doubling and halving between groups.
+//!
+//! Both reduce every element in the same order: each group's inputs by rank, then neighbouring
+//! groups, then neighbouring pairs, and so on. So a call's size may decide between them even where
+//! results must not depend on it.
+//!
+//! The groups that swap are a power of two. Each group beyond that hands its sum to a neighbour
+//! first, and gets the result from it at the end.
+
+use std::ops::Range;
+
+use super::schedule::Schedule;
+use super::{Term, View, copy, fold, link};
+use crate::layout::{Groups, Layout};
+use crate::{Place, Plan};
+
+/// Further halving would save under a sixteenth of the bytes, and make messages short.
+const MOST_HALVINGS: u32 = 4;
+
+/// How often [`Algorithm::Halving`](crate::Algorithm::Halving) halves. Any swaps that remain
+/// are those of recursive doubling.
+pub(crate) fn halvings(layout: &Layout, groups: usize) -> usize {
+    groups.min(layout.longest_span).ilog2().min(MOST_HALVINGS) as usize
+}
+
+struct Butterfly<'a> {
+    view: &'a View,
+    groups: &'a Groups,
+    own: usize,
+    halvings: usize,
+    /// The ticks that a message between groups takes.
+    lag: usize,
+    schedule: Schedule,
+}
+
+impl View {
+    pub(super) fn doubling(&self, layout: &Layout, channel: usize) -> Plan {
+        let rail = |groups: &Groups| channel % groups.rails();
+        let groups = layout.groups();
+        Butterfly::new(self, &groups, 0, 1).on_rails(rail(&groups)..rail(&groups) + 1)
+    }
+
+    pub(super) fn halving(&self, layout: &Layout) -> Plan {
+        let groups = layout.groups();
+        let halvings = halvings(layout, groups.count());
+        Butterfly::new(self, &groups, halvings, layout.group_lag()).on_rails(0..groups.rails())
+    }
+}
+
+impl<'a> Butterfly<'a> {
+    fn new(view: &'a View, groups: &'a Groups, halvings: usize, lag: usize) -> Self {
+        let own = groups.group_of(view.rank);
+        Self { view, groups, own, halvings, lag, schedule: Schedule::default() }
+    }
+
+    fn swaps(&self) -> usize {
+        self.groups.count().ilog2() as usize
+    }
+
+    /// The number of groups that do not swap. They are the first odd ones.
+    fn extras(&self) -> usize {
+        self.groups.count() - (1 << self.swaps())
+    }
+
+    fn is_extra(&self) -> bool {
+        self.own < 2 * self.extras() && self.own % 2 == 1
+    }
+
+    /// The time at which the swaps start. Before it, groups reduce and extras hand over.
+    fn start(&self) -> usize {
+        1 + self.lag * self.extras().min(1)
+    }
+
+    /// The time at which the groups that swap pass their results on. A message with half of a sum
+    /// or with two halves needs a move of its own, and so a tick.
+    fn end(&self) -> usize {
+        self.start() + (self.swaps() + self.halvings) * self.lag + 2 * self.halvings
+    }
+
+    fn on_rails(mut self, rails: Range<usize>) -> Plan {
+        let (view, members, span) = (self.view, self.groups.members(self.own), 1 << self.halvings);
+        let done = self.end() + if self.is_extra() { self.lag } else { 0 };
+        for (index, rail) in rails.clone().enumerate() {
+            let (slice, owner) = (index * span, members[rail]);
+            if owner == view.rank {
+                self.lead(rail, slice, span);
+                let others = members.iter().filter(|&&to| to != owner).map(|&to| link(to, 1));
+                self.schedule.pass_on(done, slice, span, copy(view.output(0), others.collect()));
+            } else {
+                self.schedule.at(0, slice, span, copy(view.input(0), vec![link(owner, 0)]));
+                self.schedule.at(done + 1, slice, span, copy(link(owner, 1), vec![view.output(0)]));
+            }
+        }
+        self.schedule.pipelined(rails.len() * span, span)
+    }
+
+    /// Brings the reduction of these slices into the output of this rank, which is on `rail`.
+    fn lead(&mut self, rail: usize, slice: usize, span: usize) {
+        let (view, groups, output) = (self.view, self.groups, self.view.output(0));
+        let mut held = (view.input(0), true);
+        if groups.members(self.own).len() > 1 {
+            let inputs = view.inputs_of(groups.members(self.own), 0);
+            self.schedule.at(1, slice, span, fold(inputs, false, vec![output]));
+            held = (output, false);
+        }
+        if self.own >= 2 * self.extras() {
+            return self.swap(rail, slice, span, held);
+        }
+        let neighbour = groups.members(self.own ^ 1);
+        let way = link(neighbour[rail], 0);
+        if self.is_extra() {
+            self.schedule.pass_on(1, slice, span, copy(held.0, vec![way]));
+            self.schedule.at(self.end() + self.lag, slice, span, copy(way, vec![output]));
+        } else {
+            let terms = [held, (way, neighbour.len() == 1)];
+            self.schedule.at(self.start(), slice, span, fold(terms, false, vec![output]));
+            self.swap(rail, slice, span, (output, false));
+            self.schedule.pass_on(self.end(), slice, span, copy(output, vec![way]));
+        }
+    }
+
+    fn swap(&mut self, rail: usize, mut slice: usize, mut span: usize, mut held: Term) {
+        let (groups, extras, output) = (self.groups, self.extras(), self.view.output(0));
+        let own = self.own - extras.min(self.own / 2);
+        let partner = |level: usize, lane| -> Term {
+            let other = own ^ (1 << level);
+            let members = groups.members(other + extras.min(other));
+            (link(members[rail], lane), level == 0 && other >= extras && members.len() == 1)
+        };
+        let is_upper = |level: usize| own & (1 << level) != 0;
+
+        let mut time = self.start();
+        for level in 0..self.swaps() {
+            let (theirs, mut given) = (partner(level, 0), slice);
+            if level < self.halvings {
+                (span, time) = (span / 2, time + 1);
+                *(if is_upper(level) { &mut slice } else { &mut given }) += span;
+            }
+            self.schedule.pass_on(time, given, span, copy(held.0, vec![theirs.0]));
+            time += self.lag;
+            let terms = if is_upper(level) { [theirs, held] } else { [held, theirs] };
+            self.schedule.at(
+                time,
+                slice,
+                span,
+                fold(terms, level + 1 == self.swaps(), vec![output]),
+            );
+            held = (output, false);
+        }
+        for level in (0..self.halvings).rev() {
+            let way: Place = partner(level, 1).0;
+            let lacking = if is_upper(level) { slice - span } else { slice + span };
+            self.schedule.pass_on(time, slice, span, copy(output, vec![way]));
+            self.schedule.at(time + self.lag, lacking, span, copy(way, vec![output]));
+            (slice, span, time) = (slice.min(lacking), 2 * span, time + self.lag + 1);
+        }
+    }
+}

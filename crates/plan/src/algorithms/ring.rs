@@ -1,0 +1,124 @@
+//! Rings of groups, one on each rail. If every group is one rank, that is the plain ring.
+
+use super::schedule::Schedule;
+use super::{View, copy, fold, link};
+use crate::Plan;
+use crate::layout::Groups;
+
+/// What goes round one rail's ring in one message.
+#[derive(Clone, Copy)]
+struct Parcel {
+    rail: usize,
+    slice: usize,
+    /// The rank whose block it is, unless the collective has only one block.
+    holder: Option<usize>,
+}
+
+struct Ring<'a> {
+    view: &'a View,
+    groups: &'a Groups,
+    own: usize,
+    schedule: Schedule,
+}
+
+impl View {
+    /// Reduce-scatter, all-gather, or the one after the other on slices of an all-reduce. Each hop
+    /// is made in `pieces` messages, so that one is under way while the next is worked on.
+    pub(super) fn ring(&self, groups: &Groups, pieces: usize) -> Plan {
+        let (count, rails) = (groups.count(), groups.rails());
+        let (reduces, gathers) = (self.pattern.reduces(), !self.pattern.split);
+        let sliced = reduces && gathers;
+        let hops = if sliced { 2 * count - 1 } else { count };
+        // A group with more members than there are rails has its blocks served in several passes.
+        let passes = if sliced { 1 } else { groups.sizes().max().unwrap_or(0).div_ceil(rails) };
+        let own = groups.group_of(self.rank);
+        let mut ring = Ring { view: self, groups, own, schedule: Schedule::default() };
+
+        for turn in 0..passes * hops {
+            let (pass, hop) = (turn / hops, turn % hops);
+            let part = ring.behind(hop + usize::from(reduces));
+            for (piece, rail) in (0..pieces * rails).map(|index| (index / rails, index % rails)) {
+                let parcel = match groups.members(part).get(pass * rails + rail) {
+                    _ if sliced => {
+                        Parcel { rail, slice: (rail * count + part) * pieces + piece, holder: None }
+                    }
+                    Some(&holder) => Parcel { rail, slice: piece, holder: Some(holder) },
+                    None => continue,
+                };
+                let time = 1 + turn * pieces + piece;
+                if reduces && hop < count {
+                    ring.reduce(parcel, hop, time);
+                } else {
+                    ring.gather(parcel, hop == 0, hop + 1 < hops, time);
+                }
+            }
+        }
+        ring.schedule.step_by_step(if sliced { rails * count * pieces } else { pieces })
+    }
+
+    /// Broadcast or reduce along `ring`, cut open at the root.
+    pub(super) fn chain(&self, ring: &[usize]) -> Plan {
+        let position = |rank| ring.iter().take_while(|&&each| each != rank).count();
+        let (ranks, own) = (self.ranks, position(self.rank));
+        let first = position(self.root) + usize::from(self.pattern.reduces());
+        let hop = (own + ranks - first) % ranks;
+        let previous = (hop > 0).then(|| (link(ring[(own + ranks - 1) % ranks], 0), hop == 1));
+        let next = (hop < ranks - 1).then(|| link(ring[(own + 1) % ranks], 0));
+        let terms = previous.into_iter().chain(self.sends().then(|| (self.input(0), true)));
+        let targets = self.receives().then(|| self.output(0)).into_iter().chain(next).collect();
+        let mut schedule = Schedule::default();
+        schedule.at(0, 0, 1, fold(terms, next.is_none(), targets));
+        schedule.step_by_step(1)
+    }
+}
+
+impl Ring<'_> {
+    fn behind(&self, distance: usize) -> usize {
+        let count = self.groups.count();
+        (self.own + count - distance % count) % count
+    }
+
+    /// The members of `rail` in the group before this one, in this one and in the next.
+    fn neighbours(&self, rail: usize) -> [usize; 3] {
+        [1, 0, self.groups.count() - 1].map(|back| self.groups.members(self.behind(back))[rail])
+    }
+
+    /// Adds this group's inputs to a reduction that has made `hop` hops.
+    fn reduce(&mut self, Parcel { rail, slice, holder }: Parcel, hop: usize, time: usize) {
+        let (view, members) = (self.view, self.groups.members(self.own));
+        let [previous, owner, next] = self.neighbours(rail);
+        let (block, finishes) = (holder.unwrap_or(0), hop + 1 == self.groups.count());
+        let receivers = if holder.is_some() { holder.as_slice() } else { members };
+        if view.rank != owner {
+            self.schedule.at(time - 1, slice, 1, copy(view.input(block), vec![link(owner, 0)]));
+            if finishes && receivers.contains(&view.rank) {
+                self.schedule.at(time + 1, slice, 1, copy(link(owner, 1), vec![view.output(0)]));
+            }
+            return;
+        }
+        let is_raw = hop == 1 && self.groups.members(self.behind(1)).len() == 1;
+        let so_far = (hop > 0).then_some((link(previous, 0), is_raw));
+        let results = receivers.iter().filter(|_| finishes).map(|&to| view.output_of(to, 0));
+        let onward = (!finishes || holder.is_none()).then_some(link(next, 0));
+        let terms = so_far.into_iter().chain(view.inputs_of(members, block));
+        self.schedule.at(time, slice, 1, fold(terms, finishes, results.chain(onward).collect()));
+    }
+
+    /// Gives a finished parcel to every member of this group, in which it `starts` or not.
+    fn gather(&mut self, parcel: Parcel, starts: bool, goes_on: bool, time: usize) {
+        let (view, members) = (self.view, self.groups.members(self.own));
+        let [previous, owner, next] = self.neighbours(parcel.rail);
+        let (block, origin) = (parcel.holder.unwrap_or(0), parcel.holder.filter(|_| starts));
+        let (time, action) = if view.rank == owner {
+            let source = origin.map_or(link(previous, 0), |origin| view.input_of(origin, 0));
+            let lacking = members.iter().filter(|&&to| to == owner || Some(to) != origin);
+            let targets = lacking.map(|&to| view.output_of(to, block));
+            (time, copy(source, targets.chain(goes_on.then_some(link(next, 0))).collect()))
+        } else if origin == Some(view.rank) {
+            (time - 1, copy(view.input(0), vec![view.output(block), link(owner, 0)]))
+        } else {
+            (time + 1, copy(link(owner, 1), vec![view.output(block)]))
+        };
+        self.schedule.at(time, parcel.slice, 1, action);
+    }
+}

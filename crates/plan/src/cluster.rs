@@ -1,0 +1,138 @@
+//! The machines of a communicator, and the network between them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use allhands_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::Wiring;
+
+/// Ranks that reach each other without the network.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    /// The ranks, in the order of the wiring. They need not be consecutive.
+    pub ranks: Vec<usize>,
+    /// How they are joined.
+    pub wiring: Arc<Wiring>,
+}
+
+/// How bytes get onto the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NetworkKind {
+    /// TCP, where a CPU copies every byte.
+    Socket,
+    /// Verbs or a plugin, where the NIC does.
+    Rdma,
+}
+
+/// The network between machines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Network {
+    /// Its kind.
+    pub kind: NetworkKind,
+    /// Nanoseconds for a small message, one way.
+    pub latency_nanos: u32,
+    /// The speed of one NIC, in Mb/s.
+    pub megabits: u32,
+}
+
+impl Network {
+    /// A network with the usual latency of its kind, and its usual speed unless one is known.
+    pub fn new(kind: NetworkKind, megabits: Option<u64>) -> Self {
+        let (latency_nanos, usual) = match kind {
+            NetworkKind::Socket => (10_000, 25_000),
+            NetworkKind::Rdma => (3_000, 200_000),
+        };
+        let known = megabits.and_then(|speed| u32::try_from(speed).ok()).filter(|&speed| speed > 0);
+        Self { kind, latency_nanos, megabits: known.unwrap_or(usual) }
+    }
+}
+
+/// All that planning knows of the hardware. Every rank must make it from the same facts.
+#[derive(Clone, Debug)]
+pub struct Cluster {
+    machines: Vec<Machine>,
+    /// The distinct wirings, and by machine, which of them it has.
+    pub(crate) wirings: Vec<Arc<Wiring>>,
+    pub(crate) wiring_of: Vec<usize>,
+    /// By rank: its machine, and its position there.
+    seats: Vec<(usize, usize)>,
+    network: Network,
+}
+
+impl Cluster {
+    /// Fails unless the machines hold each rank from 0 up once, and their wirings fit them.
+    pub fn new(mut machines: Vec<Machine>, network: Network) -> Result<Self> {
+        let fault = |what: String| Error::internal(format!("the ranks' topology {what}"));
+        let ranks = machines.iter().map(|machine| machine.ranks.len()).sum();
+        if ranks == 0 || network.megabits == 0 {
+            return Err(fault("has no ranks, or a network without speed".into()));
+        }
+        let mut seats = vec![None; ranks];
+        let (mut wirings, mut wiring_of, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+        for (index, Machine { ranks, wiring }) in machines.iter_mut().enumerate() {
+            if ranks.is_empty() || ranks.len() != wiring.ranks() || !wiring.is_sound() {
+                return Err(fault(format!("does not fit the ranks of machine {index}")));
+            }
+            for (local, &rank) in ranks.iter().enumerate() {
+                match seats.get_mut(rank) {
+                    Some(seat @ None) => *seat = Some((index, local)),
+                    _ => return Err(fault(format!("has rank {rank} twice or beyond its end"))),
+                }
+            }
+            let kind = *known.entry(Arc::clone(wiring)).or_insert(wirings.len());
+            wirings.extend((kind == wirings.len()).then(|| Arc::clone(wiring)));
+            *wiring = Arc::clone(&wirings[kind]);
+            wiring_of.push(kind);
+        }
+        let seats = seats.into_iter().flatten().collect();
+        Ok(Self { machines, wirings, wiring_of, seats, network })
+    }
+
+    /// `machines` alike, each with consecutive ranks.
+    pub fn alike(machines: usize, wiring: Wiring, network: Network) -> Result<Self> {
+        let (each, wiring) = (wiring.ranks(), Arc::new(wiring));
+        let machine = |index| Machine {
+            ranks: (index * each..(index + 1) * each).collect(),
+            wiring: Arc::clone(&wiring),
+        };
+        Self::new((0..machines).map(machine).collect(), network)
+    }
+
+    /// One machine without topology.
+    ///
+    /// # Panics
+    /// If `ranks` is 0.
+    pub fn single(ranks: usize) -> Self {
+        Self::alike(1, Wiring::uniform(ranks), Network::new(NetworkKind::Socket, None))
+            .expect("a communicator has a rank")
+    }
+
+    /// The machines.
+    pub fn machines(&self) -> &[Machine] {
+        &self.machines
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.seats.len()
+    }
+
+    /// A rank's machine, and its position there.
+    pub fn seat(&self, rank: usize) -> (usize, usize) {
+        self.seats[rank]
+    }
+
+    /// The network.
+    pub fn network(&self) -> Network {
+        self.network
+    }
+
+    /// The fewest and the most ranks on a machine.
+    pub(crate) fn sizes(&self) -> (usize, usize) {
+        let sizes = self.wirings.iter().map(|wiring| wiring.ranks());
+        sizes.fold((usize::MAX, 0), |(fewest, most), size| (fewest.min(size), most.max(size)))
+    }
+}

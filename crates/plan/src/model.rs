@@ -1,0 +1,327 @@
+//! Predicts how long an algorithm takes, from the latency of its hops and the bandwidth of its links.
+//!
+//! Ranks must agree on the winner. So this uses only arithmetic and square roots, which IEEE 754
+//! defines to the bit and Rust never fuses, and none of the functions that differ between machines.
+//! Times are in nanoseconds and rates in GB/s, which are bytes a nanosecond.
+
+use allhands_core::{Collective, Pattern};
+
+use crate::algorithms::halvings;
+use crate::layout::Layout;
+use crate::tiling::STEP_BYTES;
+use crate::{Algorithm, NetworkKind, Profile, rings};
+
+/// What one rank can put through TCP.
+const SOCKET_RATE: f64 = 3.0;
+/// The time for which sending and receiving a message keeps a rank or its proxy busy.
+const SOCKET_MESSAGE: f64 = 5_000.0;
+const RDMA_MESSAGE: f64 = 300.0;
+/// What the low-latency protocol leaves of a hop, as it needs no fence.
+const LOW_LATENCY: f64 = 0.5;
+
+/// The predicted time of a call, in nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Prediction {
+    /// What an empty call would take.
+    pub latency: f64,
+    /// What its bytes add.
+    pub transfer: f64,
+    /// The hops within machines on the longest way from an input to an output.
+    pub local_hops: usize,
+    /// Those between machines.
+    pub network_hops: usize,
+}
+
+impl Prediction {
+    /// The whole time.
+    pub fn total(&self) -> f64 {
+        self.latency + self.transfer
+    }
+}
+
+/// What an algorithm asks of the links, for each byte of a block.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    local_hops: f64,
+    network_hops: f64,
+    /// The time for which it keeps the busiest local link busy, and the busiest NIC.
+    local: f64,
+    network: f64,
+    /// The time that it takes on the longest way, if nothing overlaps.
+    serial: f64,
+    /// The steps of a round, and the messages that a rank sends over the network in them.
+    steps: f64,
+    messages: f64,
+    /// The messages' worth of a block that makes a round.
+    round: f64,
+    /// The share of its latency that every round pays again.
+    stall: f64,
+}
+
+/// The call that is being predicted.
+#[derive(Clone, Copy)]
+pub(crate) struct Case {
+    pub(crate) collective: Collective,
+    pub(crate) channels: usize,
+    pub(crate) stages: usize,
+    pub(crate) one_order: bool,
+    pub(crate) low_latency: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Model {
+    profile: Profile,
+    ranks: f64,
+    machines: f64,
+    /// The fewest and the most ranks on a machine.
+    rails: f64,
+    widest: f64,
+    /// What a rank sends within the slowest machine: to all others, and round the rings.
+    mesh_rate: f64,
+    ring_rate: f64,
+    /// What the slowest machine sends over the network, by the number of rails in use, less one.
+    rail_rates: Vec<f64>,
+    network_hop: f64,
+    message: f64,
+    lag: f64,
+    /// Of the groups between which the butterflies swap.
+    groups: usize,
+    halvings: usize,
+}
+
+impl Model {
+    pub(crate) fn new(layout: &Layout, profile: &Profile) -> Self {
+        let (cluster, network, machines) =
+            (&layout.cluster, layout.cluster.network(), layout.machines());
+        let kinds = || cluster.wirings.iter().zip(&layout.orders);
+        let slowest = |rates: &mut dyn Iterator<Item = Option<f64>>| {
+            let rates = rates.map(|rate| rate.unwrap_or(f64::from(profile.megabytes) / 1e3));
+            rates.fold(f64::INFINITY, f64::min)
+        };
+        let (rank_rate, message) = match network.kind {
+            NetworkKind::Socket => (SOCKET_RATE, SOCKET_MESSAGE),
+            NetworkKind::Rdma => (f64::INFINITY, RDMA_MESSAGE),
+        };
+        let rail_rate = |rails: usize| {
+            let nics =
+                kinds().map(|(it, orders)| it.count_nics(orders.rails[..rails].iter().copied()));
+            let line = nics.min().unwrap_or(1) as f64 * f64::from(network.megabits) / 8e3;
+            line.min(rails as f64 * rank_rate)
+        };
+        let (rails, widest) = cluster.sizes();
+        let groups = if machines > 1 { machines } else { cluster.ranks() };
+        Self {
+            profile: profile.clone(),
+            ranks: cluster.ranks() as f64,
+            machines: machines as f64,
+            rails: rails as f64,
+            widest: widest as f64,
+            mesh_rate: slowest(&mut kinds().map(|(wiring, _)| rings::mesh_rate(wiring))),
+            ring_rate: slowest(
+                &mut kinds().map(|(it, orders)| rings::ring_rate(it, &orders.rings, machines == 1)),
+            ),
+            rail_rates: (1..=if machines > 1 { rails } else { 1 }).map(rail_rate).collect(),
+            network_hop: f64::from(profile.hop_nanos)
+                + f64::from(profile.proxy_nanos)
+                + f64::from(network.latency_nanos),
+            message,
+            lag: layout.group_lag() as f64,
+            groups,
+            halvings: halvings(layout, groups),
+        }
+    }
+
+    pub(crate) fn predict(&self, algorithm: Algorithm, case: Case, bytes: usize) -> Prediction {
+        let pattern = Pattern::of(case.collective);
+        let demand = match algorithm {
+            Algorithm::OneShot | Algorithm::TwoShot | Algorithm::Direct => {
+                self.flat(algorithm, case.collective)
+            }
+            Algorithm::Ring if pattern.is_rooted() => self.chain(case),
+            Algorithm::Ring => self.ring(case),
+            Algorithm::Tree => self.tree(case),
+            Algorithm::Doubling => self.butterfly(case.channels as f64, 0),
+            Algorithm::Halving => self.butterfly(self.rails, self.halvings),
+            Algorithm::Hierarchical => self.hierarchical(case),
+        };
+        let Profile { blocks, message_bytes, low_latency_up_to, .. } = self.profile;
+        let is_quick = (algorithm, self.machines) == (Algorithm::OneShot, 1.0)
+            && case.low_latency
+            && bytes <= low_latency_up_to;
+        let hop = f64::from(self.profile.hop_nanos) * if is_quick { LOW_LATENCY } else { 1.0 };
+        let way = demand.local_hops * hop + demand.network_hops * self.network_hop;
+        // A step that need not wait is taken to cost half a hop.
+        let chores =
+            |steps: f64, messages: f64| (steps * hop / 2.0).max(messages * self.message).max(0.0);
+        let hops = demand.local_hops + demand.network_hops;
+        let off_the_way = chores(demand.steps - hops, demand.messages - demand.network_hops);
+        let pace = chores(demand.steps, demand.messages).max(demand.stall * way);
+
+        let bytes = bytes as f64;
+        let share = bytes / (demand.round * blocks as f64);
+        let overlapping = ((case.stages - 1) as f64 * share / STEP_BYTES as f64).sqrt();
+        let rounds = (share / message_bytes as f64).max(overlapping).max(1.0);
+        let busy = bytes * demand.local.max(demand.network);
+        let filling = (bytes * demand.serial - busy).max(0.0) / rounds;
+        Prediction {
+            latency: f64::from(self.profile.call_nanos) + way + off_the_way,
+            transfer: busy.max((rounds - 1.0) * pace) + filling,
+            local_hops: demand.local_hops as usize,
+            network_hops: demand.network_hops as usize,
+        }
+    }
+
+    /// The time of a byte between machines on so many rails; none on one machine.
+    fn network_time(&self, rails: f64) -> f64 {
+        let rate = self.rail_rates[(rails as usize).clamp(1, self.rail_rates.len()) - 1];
+        if self.machines > 1.0 { 1.0 / rate } else { 0.0 }
+    }
+
+    /// How often a collective passes over its data, and how many blocks that is.
+    fn passes_and_blocks(&self, collective: Collective) -> (f64, f64) {
+        match collective {
+            Collective::AllReduce => (2.0, 1.0),
+            Collective::Broadcast | Collective::Reduce => (1.0, 1.0),
+            _ => (1.0, self.ranks),
+        }
+    }
+
+    /// `demand` between groups, whose hops and bytes are local if they are all on one machine.
+    fn between_groups(&self, hops: f64, bytes: f64, rails: f64) -> Demand {
+        if self.machines > 1.0 {
+            let network = bytes * self.network_time(rails);
+            Demand { network_hops: hops, network, messages: hops, ..Demand::default() }
+        } else {
+            Demand { local_hops: hops, local: bytes / self.mesh_rate, ..Demand::default() }
+        }
+    }
+
+    fn flat(&self, algorithm: Algorithm, collective: Collective) -> Demand {
+        let remote = self.ranks - self.rails;
+        let everyone = self.widest * (self.ranks - self.widest) * self.network_time(self.rails);
+        let root = remote * self.network_time(1.0);
+        let last = if Pattern::of(collective).is_rooted() { root } else { everyone };
+        let is_sliced =
+            algorithm != Algorithm::OneShot && self.passes_and_blocks(collective).1 == 1.0;
+        let (share, network) = if is_sliced {
+            (2.0 / self.ranks, (everyone + last) / self.ranks)
+        } else {
+            (1.0, last)
+        };
+        let hops = if algorithm == Algorithm::OneShot { 1.0 } else { 2.0 };
+        Demand {
+            local: share * (self.widest - 1.0) / self.mesh_rate,
+            network,
+            steps: 1.0,
+            messages: hops * remote,
+            round: if is_sliced { self.ranks } else { 1.0 },
+            ..self.between_groups(hops, 0.0, 1.0)
+        }
+    }
+
+    /// The time of a byte on a local link of the rings, if they have one.
+    fn ring_time(&self) -> f64 {
+        if self.widest > 1.0 { 1.0 / self.ring_rate } else { 0.0 }
+    }
+
+    fn chain(&self, case: Case) -> Demand {
+        let (local, network) = (self.ring_time(), self.network_time(case.channels as f64));
+        let (local_hops, network_hops) = (self.ranks - self.machines, self.machines - 1.0);
+        Demand {
+            local_hops,
+            network_hops,
+            local,
+            network,
+            serial: local_hops * local + network_hops * network,
+            steps: 1.0,
+            messages: network_hops.min(1.0),
+            round: 1.0,
+            stall: 0.0,
+        }
+    }
+
+    fn ring(&self, case: Case) -> Demand {
+        let (passes, blocks) = self.passes_and_blocks(case.collective);
+        let pieces = if self.widest == 1.0 { self.lag } else { 1.0 };
+        let hops = passes * (self.ranks - 1.0);
+        let crossings = if self.machines > 1.0 { self.machines } else { 0.0 };
+        let network_hops = (passes * crossings).min(hops);
+        let bytes = hops * blocks / self.ranks;
+        Demand {
+            local_hops: hops - network_hops,
+            network_hops,
+            local: bytes * self.ring_time(),
+            network: bytes * self.network_time(case.channels as f64),
+            serial: 0.0,
+            steps: hops * pieces,
+            messages: hops * pieces * crossings.min(1.0),
+            round: pieces * self.ranks / blocks,
+            stall: 1.0 / pieces,
+        }
+    }
+
+    /// Adds `passes` exchanges of `bytes` in all between the ranks of each machine.
+    fn with_exchanges(&self, demand: Demand, passes: f64, bytes: f64) -> Demand {
+        if self.machines == 1.0 || self.widest == 1.0 {
+            return demand;
+        }
+        let local = passes * bytes * (self.widest - 1.0) / self.mesh_rate;
+        Demand { local_hops: passes, local, serial: demand.serial + local, ..demand }
+    }
+
+    fn hierarchical(&self, case: Case) -> Demand {
+        let (passes, blocks) = self.passes_and_blocks(case.collective);
+        let groups = self.machines.max(2.0);
+        // Where a machine has more blocks than there are rails, the ring is gone round again.
+        let laps = if blocks > 1.0 { (self.widest / self.rails).ceil() } else { 1.0 };
+        let hops = laps * passes * (groups - 1.0);
+        let along =
+            self.between_groups(hops, passes * blocks * (groups - 1.0) / groups, self.rails);
+        let whole = self.with_exchanges(along, passes, blocks / self.rails);
+        Demand {
+            // Only the first and the last exchange have nothing to overlap with.
+            serial: whole.network + whole.local / groups,
+            steps: (hops + passes) * self.lag,
+            messages: along.messages * self.lag,
+            round: self.lag * if blocks > 1.0 { 1.0 } else { self.rails * groups },
+            stall: 1.0 / self.lag,
+            ..whole
+        }
+    }
+
+    fn butterfly(&self, rails: f64, halvings: usize) -> Demand {
+        let swaps = f64::from(self.groups.ilog2());
+        let extra = if self.groups.is_power_of_two() { 0.0 } else { 1.0 };
+        let (kept, halvings) = (1.0 / f64::from(1 << halvings), halvings as f64);
+        let bytes = 2.0 * (1.0 - kept) + (swaps - halvings) * kept + extra;
+        let along = self.between_groups(swaps + halvings + 2.0 * extra, bytes, rails);
+        let serial = (along.local + along.network) * (bytes + extra) / bytes;
+        let round = if halvings > 0.0 { rails } else { 1.0 };
+        let whole = self.with_exchanges(Demand { serial, ..along }, 2.0, 1.0 / rails);
+        Demand { steps: 1.0, round, ..whole }
+    }
+
+    fn tree(&self, case: Case) -> Demand {
+        let (passes, blocks) = self.passes_and_blocks(case.collective);
+        let (local, network) = (self.ring_time(), self.network_time(case.channels as f64));
+        let is_single = case.one_order || blocks > 1.0 || self.machines == 1.0;
+        let (trees, children) = (if is_single { 1.0 } else { 2.0 }, (self.machines - 1.0).min(2.0));
+        // Data goes up and down again, also from a root, which may be a leaf.
+        let local_hops = 2.0 * (self.widest - 1.0);
+        let network_hops = 2.0 * f64::from((self.machines as usize).ilog2());
+        // Inside a tree, a machine serves its children and in an all-reduce its parent too. The
+        // second tree, in which it is a leaf, evens that out.
+        let sent = if is_single { children + passes - 1.0 } else { passes };
+        Demand {
+            local_hops,
+            network_hops,
+            local: passes * blocks * local,
+            network: sent * blocks * network,
+            serial: local_hops * local + network_hops * network * children / trees,
+            steps: blocks,
+            messages: sent * blocks * trees,
+            round: trees,
+            stall: if blocks > 1.0 { 1.0 } else { 0.0 },
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! The planner and its checker, in one binary.
+
+mod algorithms;
+mod checker;
+mod machines;
+mod policy;
+mod topology;
