@@ -1,0 +1,228 @@
+//! What the launchers' variables say.
+
+use allhands_core::{Error, Result};
+
+use crate::slurm;
+use crate::torch_store::TorchStore;
+
+/// Slurm numbers the steps of batch scripts and interactive shells from here.
+const SPECIAL_STEPS: usize = 0xffff_fff0;
+
+/// Where a process stands in its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// What started it, for messages.
+    pub launcher: &'static str,
+    /// Its index among all processes.
+    pub rank: usize,
+    /// The number of processes.
+    pub size: usize,
+    /// Its index on its machine, or 0 if the launcher does not say.
+    pub local_rank: usize,
+    /// The number of processes on its machine, or the least possible if the launcher does not say.
+    pub local_size: usize,
+}
+
+/// How the processes can meet.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    Pmix,
+    Pmi { descriptor: i32 },
+    TorchStore(TorchStore),
+    Venue(Venue),
+    None,
+}
+
+/// What all processes know of a launcher that carries nothing for them.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Venue {
+    /// Rank 0's.
+    pub(crate) host: String,
+    pub(crate) job: String,
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+type Found = Option<(Place, Route)>;
+
+/// Launchers nest and the outer ones' variables remain, so the order is from the inside out.
+pub(crate) fn detect(read: &dyn Fn(&str) -> Option<String>) -> Result<Found> {
+    let variables = Variables(read);
+    let launchers = [Variables::torchrun, Variables::open_mpi, Variables::mpich];
+    if let Some(found) = launchers.iter().find_map(|launcher| launcher(&variables).transpose()) {
+        return found.map(Some);
+    }
+    match variables.srun()? {
+        Some((place, route)) if place.size > 1 => Ok(Some((place, route))),
+        // A step of one task is often a shell, from which ranks are started by hand.
+        step => Ok(variables.by_hand()?.or(step)),
+    }
+}
+
+impl Variables<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        (self.0)(name).filter(|text| !text.is_empty())
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.text(name).is_some()
+    }
+
+    fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
+        let Some(text) = self.text(name) else { return Ok(None) };
+        text.trim().parse().map(Some).map_err(|_| {
+            Error::invalid_argument(format!(
+                "{name}={text:?} is not valid: expected a number in range"
+            ))
+        })
+    }
+
+    /// Reads the variables of rank, size, local rank and local size, if the first two are set.
+    fn place(&self, launcher: &'static str, names: [&str; 4]) -> Result<Option<Place>> {
+        let [rank, size, local_rank, local_size] = names.map(|name| self.number::<usize>(name));
+        let (Some(rank), Some(size)) = (rank?, size?) else { return Ok(None) };
+        let local_rank = local_rank?.unwrap_or(0);
+        let local_size = local_size?.unwrap_or(local_rank.saturating_add(1));
+        for (at, index, count) in [(0, rank, size), (2, local_rank, local_size)] {
+            if index >= count {
+                let message =
+                    format!("{}={index} is not below {}={count}", names[at], names[at + 1]);
+                return Err(Error::invalid_argument(message));
+            }
+        }
+        Ok(Some(Place { launcher, rank, size, local_rank, local_size }))
+    }
+
+    fn torchrun(&self) -> Result<Found> {
+        if self.has("TORCHELASTIC_RUN_ID") { self.like_torchrun("torchrun") } else { Ok(None) }
+    }
+
+    fn by_hand(&self) -> Result<Found> {
+        self.like_torchrun("RANK and WORLD_SIZE")
+    }
+
+    fn like_torchrun(&self, launcher: &'static str) -> Result<Found> {
+        let names = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"];
+        let Some(place) = self.place(launcher, names)? else { return Ok(None) };
+        let (Some(host), Some(port)) = (self.text("MASTER_ADDR"), self.number("MASTER_PORT")?)
+        else {
+            return Ok(Some((place, Route::None)));
+        };
+        let attempt = self.number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
+        let route = match self.text("TORCHELASTIC_USE_AGENT_STORE").as_deref() {
+            Some("True") => Route::TorchStore(TorchStore { host, port, attempt, rank: place.rank }),
+            // `MASTER_PORT` itself is left to PyTorch, which may open a store there at any time.
+            _ => Route::Venue(Venue { host, job: format!("{port}.{attempt}") }),
+        };
+        Ok(Some((place, route)))
+    }
+
+    fn open_mpi(&self) -> Result<Found> {
+        let names = ["RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"]
+            .map(|name| format!("OMPI_COMM_WORLD_{name}"));
+        let place = self.place("Open MPI", names.each_ref().map(String::as_str))?;
+        Ok(place.map(|place| (place, Route::Pmix)))
+    }
+
+    fn mpich(&self) -> Result<Found> {
+        // `srun --mpi=pmi2` sets the first two as well, but has local ranks of its own.
+        if self.has("SLURM_STEP_NUM_TASKS") && !self.has("MPI_LOCALRANKID") {
+            return Ok(None);
+        }
+        let names = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"];
+        let Some(place) = self.place("MPICH", names)? else { return Ok(None) };
+        Ok(Some((place, self.pmi()?.unwrap_or(Route::None))))
+    }
+
+    fn pmi(&self) -> Result<Option<Route>> {
+        Ok(self.number("PMI_FD")?.map(|descriptor| Route::Pmi { descriptor }))
+    }
+
+    fn srun(&self) -> Result<Found> {
+        let step = self.number::<usize>("SLURM_STEP_ID")?.filter(|step| *step < SPECIAL_STEPS);
+        let Some(step) = step else { return Ok(None) };
+        let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ""];
+        let Some(mut place) = self.place("srun", names)? else { return Ok(None) };
+        let counts = self.text("SLURM_STEP_TASKS_PER_NODE").zip(self.number("SLURM_NODEID")?);
+        let count = counts.and_then(|(counts, node)| slurm::tasks_on(&counts, node));
+        place.local_size = place.local_size.max(count.unwrap_or(0));
+
+        let host = match place.local_size == place.size {
+            true => Some("127.0.0.1".into()),
+            false => self.text("SLURM_STEP_NODELIST").and_then(|list| slurm::first_host(&list)),
+        };
+        let job = format!("{}.{step}", self.text("SLURM_JOB_ID").unwrap_or_default());
+        // PMIx is not used even where it is offered: a container seldom has the matching library.
+        let venue = host.map_or(Route::None, |host| Route::Venue(Venue { host, job }));
+        Ok(Some((place, self.pmi()?.unwrap_or(venue))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SBATCH: &str = "SLURM_JOB_ID=77 SLURM_PROCID=0 SLURM_NTASKS=20 SLURM_LOCALID=0";
+    const SRUN: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=2 SLURM_PROCID=17 SLURM_STEP_NUM_TASKS=20 \
+        SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=8(x2),4 \
+        SLURM_STEP_NODELIST=n[01-02,07]";
+    const SHELL: &str = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1";
+    const PMI: &str = "PMI_RANK=3 PMI_SIZE=4 PMI_FD=9";
+    const HYDRA: &str = "MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
+    const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=6 \
+        OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=3";
+    const BY_HAND: &str = "RANK=1 WORLD_SIZE=2";
+    const MASTER: &str = "MASTER_ADDR=head MASTER_PORT=29500";
+    const AGENT: &str = "TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True LOCAL_RANK=1";
+
+    fn found(groups: &[&str]) -> Result<Found> {
+        let pairs =
+            groups.iter().flat_map(|group| group.split(' ')).flat_map(|v| v.split_once('='));
+        let pairs: Vec<_> = pairs.collect();
+        detect(&|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts() {
+        let venue =
+            |host: &str, job: &str| Route::Venue(Venue { host: host.into(), job: job.into() });
+        let store = TorchStore { host: "head".into(), port: 29500, attempt: 0, rank: 1 };
+        let (pmi, by_hand) = (|| Route::Pmi { descriptor: 9 }, "RANK and WORLD_SIZE");
+        for (groups, launcher, [rank, size, local_rank, local_size], route) in [
+            (&[SRUN][..], "srun", [17, 20, 1, 4], venue("n01", "77.2")),
+            (&[SRUN, BY_HAND], "srun", [17, 20, 1, 4], venue("n01", "77.2")),
+            (&[SRUN, PMI], "srun", [17, 20, 1, 4], pmi()),
+            (&[SRUN, PMI, HYDRA], "MPICH", [3, 4, 1, 2], pmi()),
+            (&[SRUN, PMI, OPEN_MPI], "Open MPI", [5, 6, 2, 3], Route::Pmix),
+            (&[SHELL, BY_HAND], by_hand, [1, 2, 0, 1], Route::None),
+            (&[SBATCH, BY_HAND, MASTER], by_hand, [1, 2, 0, 1], venue("head", "29500.0")),
+            (
+                &[SRUN, OPEN_MPI, BY_HAND, MASTER, AGENT],
+                "torchrun",
+                [1, 2, 1, 2],
+                Route::TorchStore(store),
+            ),
+        ] {
+            let place = Place { launcher, rank, size, local_rank, local_size };
+            assert_eq!(found(groups).unwrap(), Some((place, route)), "{groups:?}");
+        }
+    }
+
+    #[test]
+    fn a_batch_script_or_an_allocation_is_no_launcher() {
+        for groups in [&[][..], &[SBATCH], &["SLURM_STEP_ID=4294967290", SHELL], &["RANK=1"]] {
+            assert_eq!(found(groups).unwrap(), None, "{groups:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_variable_is_named() {
+        for (variables, words) in [
+            ("RANK=x WORLD_SIZE=2", "RANK=\"x\""),
+            ("RANK=2 WORLD_SIZE=2", "RANK=2 is not below WORLD_SIZE=2"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT"),
+        ] {
+            assert!(found(&[variables]).unwrap_err().to_string().contains(words), "{variables}");
+        }
+    }
+}

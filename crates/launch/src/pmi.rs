@@ -1,0 +1,147 @@
+//! PMI over an inherited socket, as MPICH's `mpiexec` and `srun --mpi=pmi2` offer it.
+//!
+//! This speaks version 1, which servers of version 2 speak too: lines of `name=value` words.
+
+use std::io::Write;
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use allhands_core::{Error, ErrorKind, Result};
+
+use crate::patience::Patience;
+use crate::{Channel, Place};
+
+const SERVICE: &str = "the launcher's PMI service";
+const LONGEST_LINE: usize = 4096;
+const FAREWELL: Duration = Duration::from_secs(5);
+
+pub(crate) struct Pmi {
+    socket: UnixStream,
+    place: Place,
+    /// The name of the job's store, once we have introduced ourselves.
+    store: Option<String>,
+    rounds: usize,
+    /// Whether a question is unanswered, so that the next answer would be out of step.
+    is_stuck: bool,
+}
+
+impl Pmi {
+    pub(crate) fn inherit(descriptor: i32, place: Place) -> Result<Self> {
+        // SAFETY: the number is not -1, and is only duplicated, which fails if it is closed.
+        let inherited = unsafe { BorrowedFd::borrow_raw(descriptor.saturating_abs()) };
+        let socket = inherited.try_clone_to_owned().map(UnixStream::from);
+        // A wrapper may have closed it, and the number may since have gone to a file.
+        let socket = socket.and_then(|socket| socket.take_error().map(|_| socket));
+        let socket = socket.map_err(|error| {
+            let action = format!("use PMI_FD={descriptor}, which a wrapper must leave open");
+            Error::system(action, error)
+        })?;
+        Ok(Self::over(socket, place))
+    }
+
+    fn over(socket: UnixStream, place: Place) -> Self {
+        Self { socket, place, store: None, rounds: 0, is_stuck: false }
+    }
+
+    /// Sends `command`, and returns the answer's value for `wanted`.
+    fn ask(&mut self, command: &str, wanted: &str, patience: &Patience) -> Result<String> {
+        if std::mem::replace(&mut self.is_stuck, true) {
+            return Err(Error::invalid_usage(format!(
+                "an earlier wait for {SERVICE} was given up"
+            )));
+        }
+        self.socket.write_all(format!("cmd={command}\n").as_bytes()).map_err(|error| {
+            Error::system(format_args!("reach {SERVICE}, which serves a process only once"), error)
+        })?;
+        let whom = match command {
+            "barrier_in" => {
+                format!("all {} ranks; PMI does not say which are missing", self.place.size)
+            }
+            _ => SERVICE.into(),
+        };
+        let mut line = String::new();
+        while !line.ends_with('\n') && line.len() < LONGEST_LINE {
+            let mut byte = [0];
+            patience.read((&mut self.socket, SERVICE), &mut byte, &whom)?;
+            line.push(byte[0].into());
+        }
+        self.is_stuck = false;
+        let value = |name: &str| {
+            line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+        };
+        let answer = value(wanted).filter(|_| value("rc").is_none_or(|code| code == "0"));
+        answer.map(String::from).ok_or_else(|| {
+            let verb = command.split(' ').next().unwrap_or_default();
+            Error::new(ErrorKind::System, format!("{SERVICE} refused {verb}: {}", line.trim()))
+        })
+    }
+}
+
+impl Channel for Pmi {
+    fn broadcast(&mut self, text: Option<&str>, patience: &Patience) -> Result<String> {
+        if self.store.is_none() {
+            self.ask("init pmi_version=1 pmi_subversion=1", "cmd", patience)?;
+            self.store = Some(self.ask("get_my_kvsname", "kvsname", patience)?);
+        }
+        self.rounds += 1;
+        let store = self.store.as_deref().unwrap_or_default();
+        let entry = format!("kvsname={store} key=allhands-{}", self.rounds);
+        if let Some(text) = text {
+            self.ask(&format!("put {entry} value={text}"), "cmd", patience)?;
+        }
+        self.ask("barrier_in", "cmd", patience)?;
+        self.ask(&format!("get {entry}"), "value", patience)
+    }
+}
+
+impl Drop for Pmi {
+    /// The launcher takes a process that ends without this for a crash, and ends the job.
+    fn drop(&mut self) {
+        if self.store.is_some() {
+            let _ = self.ask("finalize", "cmd", &Patience::new(Some(FAREWELL), &|| false));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    const GREETING: &str = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=kvs_1\n";
+
+    /// What rank 1 makes of `answers`, and what it asked.
+    fn against(answers: &str, cancelled: bool) -> (Result<String>, String) {
+        let (own, mut server) = UnixStream::pair().unwrap();
+        server.write_all(format!("{GREETING}{answers}").as_bytes()).unwrap();
+        let place = Place { launcher: "", rank: 1, size: 3, local_rank: 0, local_size: 1 };
+        let limit = Some(Duration::from_millis(1));
+        let heard = Pmi::over(own, place).broadcast(None, &Patience::new(limit, &|| cancelled));
+        let mut asked = String::new();
+        server.read_to_string(&mut asked).unwrap();
+        (heard, asked)
+    }
+
+    #[test]
+    fn a_value_is_fetched_after_the_barrier_and_leave_is_taken() {
+        let answers = "cmd=barrier_out\ncmd=get_result rc=0 value=c0ffee\ncmd=finalize_ack\n";
+        let (heard, asked) = against(answers, false);
+        assert_eq!(heard.unwrap(), "c0ffee");
+        assert!(
+            asked.ends_with("barrier_in\ncmd=get kvsname=kvs_1 key=allhands-1\ncmd=finalize\n")
+        );
+    }
+
+    #[test]
+    fn refusals_and_silence_end_the_wait() {
+        let refusal = "cmd=barrier_out\ncmd=get_result rc=-1 value=unknown\ncmd=finalize_ack\n";
+        for (answers, cancelled, words) in
+            [(refusal, false, "refused get"), ("", false, "all 3 ranks"), ("", true, "cancelled")]
+        {
+            let error = against(answers, cancelled).0.unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
+}
