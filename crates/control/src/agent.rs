@@ -1,5 +1,5 @@
-//! A rank's helper thread. It watches for deaths and maps the buffers that peers export, so that
-//! neither depends on what the rank's own thread is doing.
+//! A rank's helper thread. It maps the buffers that peers export and attends to the executor, so
+//! that neither depends on what the rank's own thread is doing.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -36,8 +36,7 @@ pub trait Attendant: Send + Sync {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Envelope {
-    secret: u128,
+pub(crate) struct Envelope {
     from: usize,
     body: Body,
 }
@@ -70,7 +69,10 @@ impl Agent {
                 if last_tick.elapsed() >= TICK {
                     last_tick = Instant::now();
                     attendant.tick();
-                    served.take_attendance();
+                    // Setting the flag is all that some aborts do.
+                    if served.is_aborted() {
+                        served.leave();
+                    }
                 }
             }
         })?;
@@ -90,8 +92,8 @@ impl Membership {
     /// The most keys that one [`withdraw`](Self::withdraw) takes.
     pub const WITHDRAWALS: usize = 40;
 
-    /// Asks the ranks of other processes to map a buffer. Returns where each did, or `None` unless
-    /// all did; ranks of this process get 0.
+    /// Asks this machine's other processes to map a buffer. Returns where each local rank did, by
+    /// its local index, or `None` unless all did; ranks of this process get 0.
     pub fn export(
         &self,
         key: u64,
@@ -116,7 +118,7 @@ impl Membership {
             }
             None
         };
-        let addresses: Option<_> = (0..self.ranks()).map(ask).collect();
+        let addresses: Option<_> = self.machines().local().iter().copied().map(ask).collect();
         if addresses.is_none() {
             self.withdraw(&[key]);
         }
@@ -129,7 +131,12 @@ impl Membership {
             return;
         }
         let request = self.seal(Body::Forget(keys.into()));
-        for peer in (0..self.ranks()).filter(|&peer| !self.is_sibling(peer) && !self.is_gone(peer))
+        for peer in self
+            .machines()
+            .local()
+            .iter()
+            .copied()
+            .filter(|&peer| !self.is_sibling(peer) && !self.is_gone(peer))
         {
             let _ = self.mailbox.send(self.cards()[peer].mailbox, &request, None);
         }
@@ -152,12 +159,15 @@ impl Membership {
     }
 
     fn seal(&self, body: Body) -> Vec<u8> {
-        encode(&Envelope { secret: self.cards()[0].secret, from: self.rank(), body })
+        [&self.password.to_le_bytes()[..], &encode(&Envelope { from: self.rank(), body })].concat()
     }
 
+    /// Any user of the machine can send letters, so nothing is decoded without the password.
     fn open(&self, letter: &Letter) -> Option<Envelope> {
-        let envelope: Envelope = postcard::from_bytes(&letter.bytes).ok()?;
-        (envelope.secret == self.cards()[0].secret && envelope.from < self.ranks())
+        let (password, rest) = letter.bytes.split_first_chunk()?;
+        let rest = (u128::from_le_bytes(*password) == self.password).then_some(rest)?;
+        let envelope: Envelope = postcard::from_bytes(rest).ok()?;
+        (envelope.from < self.ranks() && self.machines().is_local(envelope.from))
             .then_some(envelope)
     }
 }

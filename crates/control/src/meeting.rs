@@ -1,76 +1,44 @@
 //! A rank's side of the rendezvous, open for as long as a communicator is being made.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use allhands_core::settings::Settings;
-use allhands_core::{Cause, Error, ErrorKind, Result};
-use allhands_sys::{Address, Mailbox, machine};
+use allhands_core::{Error, ErrorKind, Result};
+use allhands_sys::Mailbox;
+use rustix::event::PollFd;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use crate::wire::{self, Connection, ToCoordinator, ToRank};
-use crate::{UniqueId, server};
+use crate::node::Terms;
+use crate::rendezvous::ToCoordinator;
+use crate::rendezvous::client::{Client, Vigil};
+use crate::watch::Watch;
+use crate::wire::{self, wait_for};
+use crate::{ABORT_CHECK, Card, Machines, Network, Secret, UniqueId};
 
-const ABORT_CHECK: Duration = Duration::from_millis(20);
-const CONNECT_SLICE: Duration = Duration::from_millis(500);
-
-/// What a rank tells the others about itself.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Card {
-    /// The name of its host.
-    pub host: String,
-    /// Its process id.
-    pub pid: u32,
-    machine: String,
-    /// Tells apart processes that have one id in different namespaces.
-    process_nonce: u128,
-    pub(crate) mailbox: Address,
-    /// Rank 0's proves that a letter comes from a rank.
-    pub(crate) secret: u128,
-    cpus: Vec<usize>,
-    terms: Vec<(String, String)>,
-}
-
-impl Card {
-    fn new(mailbox: Address, settings: &Settings, on_gpu: bool) -> Result<Self> {
-        static NONCE: OnceLock<Result<u128>> = OnceLock::new();
-        let host = machine::host_name();
-        let terms =
-            settings.must_agree().into_iter().chain([("the kind of device", on_gpu.to_string())]);
-        Ok(Self {
-            machine: settings
-                .host_id
-                .clone()
-                .unwrap_or_else(|| format!("{host} {}", machine::boot_id())),
-            host,
-            pid: std::process::id(),
-            process_nonce: NONCE.get_or_init(machine::random).clone()?,
-            mailbox,
-            secret: machine::random()?,
-            cpus: machine::allowed_cpus(),
-            terms: terms.map(|(name, value)| (name.into(), value)).collect(),
-        })
-    }
-
-    /// Whether the two ranks are threads of one process.
-    pub fn shares_process_with(&self, other: &Card) -> bool {
-        (self.pid, self.process_nonce) == (other.pid, other.process_nonce)
-    }
-}
+/// How long the rendezvous has to explain a rank that is out of reach.
+const VERDICT_PATIENCE: Duration = Duration::from_millis(500);
 
 /// An open rendezvous at which all ranks have arrived.
 pub struct Meeting {
-    connection: Connection,
+    client: Client,
     rank: usize,
-    pub(crate) cards: Vec<Card>,
+    on_gpu: bool,
+    secret: Secret,
+    dead_after: Option<Duration>,
+    pub(crate) settings: Settings,
+    pub(crate) cards: Arc<[Card]>,
     pub(crate) mailbox: Arc<Mailbox>,
     pub(crate) aborted: Arc<AtomicBool>,
     pub(crate) rounds: usize,
+    pub(crate) machines: Arc<Machines>,
+    /// Whether each machine shares memory through `/dev/shm`.
+    pub(crate) uses_files: Vec<bool>,
+    /// Once there is one, it tells a frozen rank from a slow one.
+    pub(crate) watch: Option<Arc<Watch>>,
 }
 
 impl Meeting {
@@ -84,54 +52,53 @@ impl Meeting {
         (aborted, can_all_come): (&Arc<AtomicBool>, &dyn Fn() -> Result<()>),
         business: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        if id.opened_by_rank_zero && rank == 0 {
-            server::start(id.address, id.token)?;
+        if rank == 0 {
+            id.open_if_fixed(settings)?;
         }
-        let (mailbox, aborted) = (Arc::new(Mailbox::open()?), Arc::clone(aborted));
-        let card = Card::new(mailbox.address(), settings, on_gpu)?;
-        let connection = connect(id, settings, &aborted)?;
-        let mut meeting = Self { connection, rank, cards: Vec::new(), mailbox, aborted, rounds: 0 };
-        meeting.send(&id.hello(rank, ranks));
-
-        let outcome =
-            meeting.introduce(&card, ranks, can_all_come).and_then(|()| business(&mut meeting));
+        let mailbox = Arc::new(Mailbox::open()?);
+        let keep_waiting = || check(aborted).and_then(|()| can_all_come());
+        let client = Client::connect(id, (rank, ranks), settings, &keep_waiting)?;
+        let card =
+            Card::new(mailbox.address(), client.local_ip()?.is_loopback(), settings, on_gpu)?;
+        let mut meeting = Self {
+            client,
+            rank,
+            on_gpu,
+            secret: id.secret,
+            dead_after: Some(settings.dead_after).filter(|limit| !limit.is_zero()),
+            settings: settings.clone(),
+            cards: Arc::default(),
+            mailbox,
+            aborted: Arc::clone(aborted),
+            rounds: 0,
+            machines: Arc::new(Machines::new(0, [()])),
+            uses_files: Vec::new(),
+            watch: None,
+        };
+        let outcome = meeting.introduce(&card, can_all_come).and_then(|()| business(&mut meeting));
         if let Err(error) = &outcome
             && error.kind() != ErrorKind::Aborted
         {
-            meeting.send(&ToCoordinator::Fail(
-                error.clone().within(format_args!("rank {rank}")).noticed_by(rank),
-            ));
+            let error = match error.kind() {
+                ErrorKind::Remote => error.clone(),
+                _ => error.clone().within(card.process.name(rank)),
+            };
+            meeting.client.send(&ToCoordinator::Fail(error.noticed_by(rank)));
         }
+        meeting.client.close(&card.process);
         outcome
     }
 
-    fn introduce(
-        &mut self,
-        card: &Card,
-        ranks: usize,
-        can_all_come: &dyn Fn() -> Result<()>,
-    ) -> Result<()> {
-        self.cards = self.round(card, can_all_come)?;
-        if self.cards.len() != ranks {
-            return Err(Error::internal("the rendezvous sent a roster of the wrong length"));
-        }
-        let first = &self.cards[0];
-        for (rank, card) in self.cards.iter().enumerate() {
-            if let Some(((name, _), _)) =
-                card.terms.iter().zip(&first.terms).find(|(own, other)| own != other)
-            {
-                let error =
-                    Error::invalid_usage(format!("rank {rank} and rank 0 differ in {name}"));
-                return Err(error.about(rank).because(Cause::CollectiveMismatch));
-            }
-            if card.machine != first.machine {
-                return Err(Error::unsupported(format!(
-                    "communicators that span machines are not supported: rank 0 is on {}, and rank {rank} on {}",
-                    first.machine, card.machine
-                )));
-            }
-        }
-        Ok(())
+    fn introduce(&mut self, card: &Card, can_all_come: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.cards = self.round(card, can_all_come)?.into();
+        Card::compare(&self.cards, &self.settings)?;
+        // An id under `NCCL_COMM_ID` is used again and again, but a mailbox's name is random.
+        self.secret = self.secret.derive(self.cards[0].mailbox.to_le_bytes());
+        // The most patient rank decides, so that one can be debugged alone.
+        let limits = self.cards.iter().map(|card| card.dead_after);
+        self.dead_after =
+            limits.clone().max().filter(|_| limits.into_iter().all(|limit| !limit.is_zero()));
+        self.find_machines()
     }
 
     /// This rank.
@@ -144,25 +111,81 @@ impl Meeting {
         &self.cards
     }
 
-    /// Whether `peer` is in this process.
+    /// Which ranks share memory.
+    pub fn machines(&self) -> &Arc<Machines> {
+        &self.machines
+    }
+
+    /// A secret that all ranks share, and that serves no other communicator or purpose.
+    pub fn secret(&self, purpose: &str) -> Secret {
+        self.secret.derive(purpose)
+    }
+
+    /// Where this rank's doors may listen: on loopback alone if all ranks met there.
+    pub fn network(&self) -> Result<Network> {
+        match self.cards.iter().all(|card| card.is_on_loopback) {
+            true => Ok(Network::at((self.client.local_ip()?, 0).into(), &self.settings)),
+            false => Network::new(&self.settings),
+        }
+    }
+
+    /// Whether `peer` is in this process and on this machine.
     pub fn is_sibling(&self, peer: usize) -> bool {
-        self.cards[peer].shares_process_with(&self.cards[self.rank])
+        self.machines.is_local(peer) && self.cards[peer].process.is(&self.cards[self.rank].process)
     }
 
-    /// Whether the ranks outnumber the CPUs that they may use.
+    /// Whether the ranks on this host, of any machine, outnumber the CPUs that they may use.
     pub fn is_crowded(&self) -> bool {
-        let cpus: BTreeSet<_> = self.cards.iter().flat_map(|card| &card.cpus).collect();
-        cpus.len() < self.cards.len()
-    }
-
-    pub(crate) fn local_ip(&self) -> Result<IpAddr> {
-        let address = self.connection.stream.local_addr();
-        Ok(address.map_err(|error| Error::system("read a socket's address", error))?.ip())
+        let own = self.cards[self.rank].real_host;
+        let neighbours = self.cards.iter().filter(|card| card.real_host == own);
+        let cpus: BTreeSet<_> =
+            neighbours.clone().flat_map(|card| card.cpus.clone()).flatten().collect();
+        cpus.len() < neighbours.count()
     }
 
     /// Every rank's `entry`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&mut self, entry: &T) -> Result<Vec<T>> {
         self.round(entry, &|| Ok(()))
+    }
+
+    /// Waits for all ranks.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.all_gather(&()).map(drop)
+    }
+
+    pub(crate) fn terms(&self) -> Terms {
+        let Self { rank, on_gpu, dead_after, .. } = *self;
+        Terms { rank, ranks: self.cards.len(), on_gpu, dead_after, timeout: self.settings.timeout }
+    }
+
+    pub(crate) fn vigil(&self) -> Vigil {
+        Vigil::new(self.dead_after, !self.cards.is_empty() && self.watch.is_none())
+    }
+
+    pub(crate) fn watched(&self) -> PollFd<'_> {
+        self.client.connection.watched()
+    }
+
+    /// Fails if the meeting has. Returns the entries of the round, if they have come.
+    pub(crate) fn listen(&mut self, vigil: &mut Vigil) -> Result<Option<Vec<Vec<u8>>>> {
+        let entries = self.client.poll(vigil)?;
+        if entries.is_none() {
+            check(&self.aborted)?;
+            self.watch.iter().try_for_each(|watch| watch.check_for_silence())?;
+        }
+        Ok(entries)
+    }
+
+    /// A rank may be out of reach because it has died or failed, and that makes the better error.
+    pub(crate) fn verdict_or(&mut self, error: Error) -> Error {
+        let (mut vigil, start) = (self.vigil(), Instant::now());
+        while start.elapsed() < VERDICT_PATIENCE {
+            wait_for([self.watched()], ABORT_CHECK);
+            if let Err(verdict) = self.listen(&mut vigil) {
+                return verdict;
+            }
+        }
+        error
     }
 
     fn round<T: Serialize + DeserializeOwned>(
@@ -171,65 +194,23 @@ impl Meeting {
         keep_waiting: &dyn Fn() -> Result<()>,
     ) -> Result<Vec<T>> {
         self.rounds += 1;
-        self.send(&ToCoordinator::Entry(wire::encode(entry)));
+        self.client.send(&ToCoordinator::Entry(wire::encode(entry)));
+        let mut vigil = self.vigil();
         loop {
-            match self.connection.take().map_err(lost)? {
-                Some(ToRank::Failed(error)) => return Err(error),
-                Some(ToRank::Entries(entries)) => {
-                    let decode =
-                        |entry: &Vec<u8>| postcard::from_bytes(entry).map_err(io::Error::other);
-                    return entries.iter().map(decode).collect::<io::Result<_>>().map_err(lost);
-                }
-                None if self.aborted.load(Ordering::Relaxed) => return Err(Error::aborted()),
-                None if self.connection.fill().map_err(lost)? => {}
-                None => keep_waiting()?,
+            if let Some(entries) = self.listen(&mut vigil)? {
+                let decode = |(rank, entry): (usize, &Vec<u8>)| {
+                    let unreadable =
+                        |_| Error::internal(format!("cannot read rank {rank}'s entry"));
+                    postcard::from_bytes(entry).map_err(unreadable)
+                };
+                return entries.iter().enumerate().map(decode).collect();
             }
+            keep_waiting()?;
+            wait_for([self.watched()], ABORT_CHECK);
         }
-    }
-
-    /// Waits for all ranks.
-    pub fn barrier(&mut self) -> Result<()> {
-        self.all_gather(&()).map(drop)
-    }
-
-    /// A failure to send shows when reading, after any last word of the coordinator's.
-    fn send(&mut self, message: &ToCoordinator) {
-        let _ = self.connection.send(&wire::frame(message));
     }
 }
 
-fn lost(error: io::Error) -> Error {
-    let message =
-        format!("lost the rendezvous, which runs in the process that made the unique id: {error}");
-    Error::new(ErrorKind::Remote, message).because(Cause::PeerDiedFirst)
-}
-
-fn connect(id: &UniqueId, settings: &Settings, aborted: &AtomicBool) -> Result<Connection> {
-    let (retries, sleep) = (settings.socket_retries as u64, settings.socket_retry_sleep as u64);
-    // NCCL's waits grow by `sleep` each time. We wait as long in all, but try more often.
-    let patience =
-        Duration::from_millis((retries.saturating_mul(retries + 1) / 2).saturating_mul(sleep));
-    let start = Instant::now();
-    loop {
-        let connected = TcpStream::connect_timeout(&id.address, CONNECT_SLICE).and_then(|stream| {
-            // With nobody listening yet, a socket can be handed the very port that it dials.
-            if stream.local_addr()? == id.address {
-                return Err(io::ErrorKind::ConnectionRefused.into());
-            }
-            stream.set_read_timeout(Some(ABORT_CHECK))?;
-            Connection::new(stream)
-        });
-        let error = match connected {
-            Ok(connection) => return Ok(connection),
-            Err(_) if aborted.load(Ordering::Relaxed) => return Err(Error::aborted()),
-            Err(error) => error,
-        };
-        let may_yet_come = id.opened_by_rank_zero || error.kind() == io::ErrorKind::TimedOut;
-        if !may_yet_come || start.elapsed() >= patience {
-            let action =
-                format!("reach the rendezvous at {} (an id serves one communicator)", id.address);
-            return Err(Error::system(action, error).because(Cause::WrongSocketInterface));
-        }
-        thread::sleep(ABORT_CHECK);
-    }
+fn check(aborted: &AtomicBool) -> Result<()> {
+    if aborted.load(Ordering::Relaxed) { Err(Error::aborted()) } else { Ok(()) }
 }

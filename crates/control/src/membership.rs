@@ -1,275 +1,247 @@
 //! A rank's standing among its peers: who is still there, what each last did, and what failed first.
 
-use std::net::IpAddr;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::{Arc, Mutex, TryLockError};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
-use allhands_core::{Cause, Error, ErrorKind, Result, Signature};
-use allhands_sys::{Backoff, Mailbox, Segment};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use allhands_core::{Cause, Disagreement, Error, ErrorKind, Result, Signature, lock};
+use allhands_sys::Mailbox;
 
-use crate::page::{DIED, LEFT, PRESENT, Page, Seat};
-use crate::{Card, Meeting};
+use crate::flight::Flights;
+use crate::node::{Event, Sample};
+use crate::watch::{PRESENT, Watch};
+use crate::{ABORT_CHECK, Card, Machines, Meeting, Network, RankState, Secret};
+
+/// How long a rank that has seen a mismatch waits for the wording that all ranks get.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// One rank's view of its communicator. Nothing here takes a lock that a stuck call could hold.
 ///
 /// A rank that leaves or dies is no fault in itself: it may have finished its part. It becomes
 /// one when a peer is found waiting for it, and the first fault then fails every rank.
 pub struct Membership {
-    rank: usize,
-    cards: Vec<Card>,
-    local_ip: IpAddr,
-    page: Page,
-    segment: Arc<Segment>,
+    pub(crate) watch: Arc<Watch>,
+    /// The watch's, a step nearer for the sake of small calls.
+    flights: Arc<Flights>,
+    thread: Option<JoinHandle<()>>,
+    pub(crate) secret: Secret,
+    /// What letters between this machine's ranks carry.
+    pub(crate) password: u128,
     pub(crate) mailbox: Arc<Mailbox>,
-    aborted: Arc<AtomicBool>,
-    own_fault: OnceLock<Error>,
+    /// Where the rendezvous of a child may listen.
+    pub(crate) network: Network,
+    /// How often each set of ranks has exchanged notes.
+    pub(crate) exchanges: Mutex<BTreeMap<u128, u64>>,
+    is_revoked: AtomicBool,
 }
 
 impl Membership {
-    /// Takes this rank's seat. All ranks of `meeting` call it together.
+    /// Starts watching over the communicator. All ranks of `meeting` call it together.
     pub fn join(meeting: &mut Meeting) -> Result<Arc<Self>> {
-        let (rank, ranks) = (meeting.rank(), meeting.cards.len());
-        let segment = meeting.share_segment(Page::bytes(ranks))?;
-        segment.hold(rank)?;
-        let membership = Arc::new(Self {
-            rank,
-            cards: meeting.cards.clone(),
-            local_ip: meeting.local_ip()?,
-            page: Page::map(&segment, ranks)?,
-            segment,
+        let (network, watch) = (meeting.network()?, Arc::new(Watch::new(meeting)?));
+        let watched = Arc::clone(&watch);
+        meeting.watch = Some(Arc::clone(&watch));
+        Ok(Arc::new(Self {
+            thread: Some(crate::spawn("allhands-watch", move || watched.run())?),
+            flights: Arc::clone(&watch.flights),
+            watch,
+            secret: meeting.secret("membership"),
+            password: meeting.secret("mailbox").name(""),
             mailbox: Arc::clone(&meeting.mailbox),
-            aborted: Arc::clone(&meeting.aborted),
-            own_fault: OnceLock::new(),
-        });
-        // Until every rank holds its lock, a free one would pass for a death.
-        meeting.barrier().map(|()| membership)
+            network,
+            exchanges: Mutex::default(),
+            is_revoked: AtomicBool::new(false),
+        }))
     }
 
     /// This rank.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.rank
+        self.flights.rank
     }
 
     /// The number of ranks.
     #[inline]
     pub fn ranks(&self) -> usize {
-        self.cards.len()
+        self.flights.cards.len()
     }
 
     /// Every rank's card.
     pub fn cards(&self) -> &[Card] {
-        &self.cards
+        &self.flights.cards
     }
 
-    /// Whether `peer` is in this process.
+    /// Which ranks share memory.
+    #[inline]
+    pub fn machines(&self) -> &Arc<Machines> {
+        &self.flights.machines
+    }
+
+    /// Whether `peer` is in this process and on this machine.
     #[inline]
     pub fn is_sibling(&self, peer: usize) -> bool {
-        self.cards[peer].shares_process_with(&self.cards[self.rank])
+        let cards = self.cards();
+        cards[peer].process.is(&cards[self.rank()].process) && self.machines().is_local(peer)
     }
 
-    /// The number of ranks in this process.
+    /// The number of [siblings](Self::is_sibling), this rank included.
     pub fn siblings(&self) -> usize {
-        (0..self.ranks()).filter(|&peer| self.is_sibling(peer)).count()
+        self.machines().local().iter().filter(|&&peer| self.is_sibling(peer)).count()
     }
 
     /// Whether `other` is a rank of the same communicator.
     pub fn is_peer_of(&self, other: &Membership) -> bool {
-        self.cards[0].secret == other.cards[0].secret
+        self.password == other.password
     }
 
     /// Whether this is a forked child's copy, which must leave the parent's rank alone.
     pub fn is_inherited(&self) -> bool {
-        self.cards[self.rank].pid != std::process::id()
+        self.cards()[self.rank()].process.pid != std::process::id()
     }
 
-    /// The address by which this rank reached its rendezvous.
-    pub fn local_ip(&self) -> IpAddr {
-        self.local_ip
-    }
-
-    #[inline]
-    fn seat(&self, rank: usize) -> &Seat {
-        &self.page.seats()[rank]
-    }
-
-    /// Fails if this rank was aborted or any rank has raised a fault.
+    /// Fails if this rank was aborted or revoked, or any rank has raised a fault.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        // Acquire: the fault's record is written before its rank is named here.
-        match self.page.header().first_fault.load(Acquire) {
-            0 if self.aborted.load(Relaxed) => Err(Error::aborted()),
-            0 => Ok(()),
-            first => Err(self.fault_of(first as usize - 1)),
+        match self.watch.fault.get() {
+            None if self.is_aborted() => Err(Error::aborted()),
+            None => Ok(()),
+            Some(fault) => Err(fault.clone()),
         }
     }
 
-    #[cold]
-    fn fault_of(&self, rank: usize) -> Error {
-        let failed = |why| {
-            Error::new(ErrorKind::Remote, format!("rank {rank} failed{why}"))
-                .about(rank)
-                .noticed_by(rank)
-        };
-        match self.page.seats().get(rank).and_then(|seat| seat.fault.read::<Error>()) {
-            Some(fault)
-                if rank == self.rank
-                    || matches!(fault.kind(), ErrorKind::InvalidUsage | ErrorKind::Remote) =>
-            {
-                fault
-            }
-            Some(fault) => failed(format!(": {fault}")),
-            None => failed(String::new()),
-        }
+    /// Whether this rank was aborted.
+    #[inline]
+    pub fn is_aborted(&self) -> bool {
+        self.watch.aborted.load(Relaxed)
     }
 
     /// Fails the communicator on every rank. Returns the fault that came first, as later ones are
-    /// usually its echoes.
+    /// usually its echoes. A [`mismatch`] takes a moment, to ask the others what they called.
     #[cold]
     pub fn raise(&self, error: Error) -> Error {
-        if self.check().is_ok() {
-            self.own_fault.get_or_init(|| {
-                let error = error.clone().noticed_by(self.rank);
-                self.seat(self.rank).fault.write(&error);
-                error
-            });
-            let _ = self.page.header().first_fault.compare_exchange(
-                0,
-                self.rank as u32 + 1,
-                Release,
-                Relaxed,
-            );
+        let is_news = self.check().is_ok() || self.is_revoked() && !self.is_aborted();
+        if is_news && !self.is_inherited() {
+            self.watch.submit(Event::Raise(error.clone()));
+            let mut state = lock(&self.watch.state);
+            for _ in 0..VERDICT_PATIENCE.as_millis() / ABORT_CHECK.as_millis() {
+                if self.check().is_err() || state.node.is_over() {
+                    break;
+                }
+                state = self.watch.wait_for_news(state);
+            }
         }
-        self.check().err().unwrap_or(error)
+        self.check_unless_revoked().err().unwrap_or(error)
     }
 
     /// Raises the fault of leaving `what` half done, after which the ranks are out of step.
     #[cold]
     pub fn give_up(&self, what: &str) -> Error {
-        self.raise(
-            Error::new(ErrorKind::Remote, format!("rank {} gave up {what}", self.rank))
-                .about(self.rank),
-        )
+        let message = format!("rank {} gave up {what}", self.rank());
+        self.raise(Error::new(ErrorKind::Remote, message).about(self.rank()))
+    }
+
+    /// Fails this rank's calls. It stays a member, and peers fail only if they wait for it.
+    pub fn revoke(&self) {
+        self.watch.submit(Event::Revoke);
+        self.is_revoked.store(true, Relaxed);
+        let _ =
+            self.watch.fault.set(Error::new(ErrorKind::Aborted, "the communicator was revoked"));
+    }
+
+    /// Whether this rank has [revoked](Self::revoke) it.
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Relaxed)
     }
 
     /// Enters a call in the flight record. Returns the number of collectives so far.
     #[inline]
     pub fn record(&self, signature: Signature) -> u64 {
-        // Calls on one rank are serialised, so plain loads and stores do.
-        let advance = |counter: &AtomicU64, step| {
-            let value = counter.load(Relaxed) + step;
-            counter.store(value, Relaxed);
-            value
-        };
-        let flight = &self.seat(self.rank).flight;
-        flight.ring[advance(&flight.calls, 1) as usize % flight.ring.len()]
-            .store(signature.0, Relaxed);
-        advance(&flight.collectives, u64::from(!signature.is_transfer()))
+        self.flights.record(signature)
     }
 
     /// Says that this rank has done all its part in collective `number`.
     #[inline]
     pub fn finish(&self, number: u64) {
-        self.seat(self.rank).flight.finished.store(number, Release);
+        self.flights.finish(number);
     }
 
-    /// Whether `peer` has [finished](Self::finish) collective `number`.
+    /// Says that this rank is blocked: in a collective, with its number, and in the first
+    /// unfinished send and receive for each peer. Call it all through a wait that has become slow.
+    /// `progress` must change when a transfer completes without a [`record`](Self::record).
+    #[inline]
+    pub fn waiting(
+        &self,
+        progress: u64,
+        collective: Option<(u64, Signature)>,
+        transfers: impl Iterator<Item = Signature>,
+    ) {
+        if !self.watch.wants_sample.load(Relaxed) {
+            return;
+        }
+        let mut sample = match self.watch.sample.try_lock() {
+            Ok(sample) => sample,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return,
+        };
+        self.watch.wants_sample.store(false, Relaxed);
+        let calls = (!self.watch.terms.on_gpu).then(|| self.flights.calls());
+        *sample = Some(Sample { progress, calls, collective, transfers: transfers.collect() });
+    }
+
+    /// Whether `peer`, which is gone, has [finished](Self::finish) collective `number`. If its whole
+    /// machine went without a word, it may have; a wait for it then fails by [lasting](Self::waiting).
     pub fn has_finished(&self, peer: usize, number: u64) -> bool {
-        self.seat(peer).flight.finished.load(Acquire) >= number
+        match self.flights.finished(peer) {
+            Some(finished) => finished >= number,
+            None => self.watch.departures[peer].load(Acquire) > number,
+        }
     }
 
     /// Says that this rank will do no more.
     pub fn leave(&self) {
-        // Release: whoever sees this also sees all that the rank has sent.
-        self.seat(self.rank).presence.store(LEFT, Release);
+        self.watch.submit(Event::Leave);
     }
 
-    /// Whether `peer` has left or died. All that it ever sent is visible afterwards.
+    /// Whether `peer` has left, died or fallen silent. All that it ever wrote to shared memory is
+    /// visible afterwards.
+    #[inline]
     pub fn is_gone(&self, peer: usize) -> bool {
-        self.seat(peer).presence.load(Acquire) != PRESENT
+        self.watch.departures[peer].load(Acquire) != PRESENT
     }
 
     /// The peers that are [gone](Self::is_gone).
     pub fn gone(&self) -> impl Iterator<Item = usize> {
-        (0..self.ranks()).filter(|&peer| peer != self.rank && self.is_gone(peer))
+        let suspects = if self.watch.is_anyone_gone.load(Acquire) { self.ranks() } else { 0 };
+        (0..suspects).filter(|&peer| peer != self.rank() && self.is_gone(peer))
     }
 
-    /// Marks the ranks whose processes have ended without leaving, and this one if it was aborted.
-    pub(crate) fn take_attendance(&self) {
-        if self.aborted.load(Relaxed) {
-            self.leave();
-        }
-        for peer in (0..self.ranks()).filter(|&peer| !self.is_sibling(peer) && !self.is_gone(peer))
-        {
-            if self.segment.is_released(peer) {
-                let _ = self.seat(peer).presence.compare_exchange(PRESENT, DIED, Release, Relaxed);
-            }
-        }
+    /// The ranks that others are waiting for, or that do not answer. It asks them all.
+    pub fn late_ranks(&self) -> Vec<usize> {
+        let ranks = self.watch.survey().into_iter().flat_map(|status| status.ranks);
+        let late =
+            ranks.filter(|each| matches!(each.state, RankState::Late | RankState::Unresponsive));
+        late.map(|each| each.rank).collect()
     }
 
     /// The error for waiting on `peer`, which is gone.
     #[cold]
     pub fn departure_of(&self, peer: usize) -> Error {
-        let (Card { host, pid, .. }, seat) = (&self.cards[peer], self.seat(peer));
-        let how = if seat.presence.load(Relaxed) == DIED { "died" } else { "left" };
-        let last = match seat.flight.calls.load(Relaxed) as usize {
-            0 => "it had made no call".to_owned(),
-            calls => {
-                let signature =
-                    Signature(seat.flight.ring[calls % seat.flight.ring.len()].load(Relaxed));
-                format!("its last call was {signature}")
-            }
-        };
-        let message = format!(
-            "rank {peer} (process {pid} on {host}) {how} while rank {} needed it; {last}",
-            self.rank
-        );
-        Error::new(ErrorKind::Remote, message).about(peer).because(Cause::PeerDiedFirst)
-    }
-
-    /// Every rank's `note`, which must fit in 128 bytes. One thread of a rank may call it at a time.
-    pub fn all_gather<T: Serialize + DeserializeOwned>(
-        &self,
-        note: &T,
-        cancelled: &AtomicBool,
-    ) -> Result<Vec<T>> {
-        let own = self.seat(self.rank);
-        let round = own.notes_posted.load(Relaxed) + 1;
-        // Two parcels do: a rank posts round `r + 2` only after all have read round `r`.
-        let parcel = round as usize % 2;
-        own.notes[parcel].write(note);
-        own.notes_posted.store(round, Release);
-        let note_of = |peer| {
-            let mut backoff = Backoff::new(true);
-            loop {
-                let gone = self.is_gone(peer);
-                if self.seat(peer).notes_posted.load(Acquire) >= round {
-                    let note = self.seat(peer).notes[parcel].read();
-                    return note
-                        .ok_or_else(|| Error::internal(format!("cannot read rank {peer}'s note")));
-                } else if gone {
-                    return Err(self.raise(self.departure_of(peer)));
-                }
-                if cancelled.load(Relaxed) {
-                    return Err(self.give_up("a split"));
-                }
-                self.check()?;
-                backoff.pause();
-            }
-        };
-        (0..self.ranks()).map(note_of).collect()
+        lock(&self.watch.state).node.departure_of(peer)
     }
 }
 
 impl Drop for Membership {
     /// For a rank that fails while starting, when its peers may already be waiting for it.
     fn drop(&mut self) {
-        if !self.is_inherited() {
-            self.leave();
+        let thread = self.thread.take();
+        if self.is_inherited() {
+            return std::mem::forget(thread);
         }
+        self.leave();
+        let _ = thread.map(JoinHandle::join);
     }
 }
 
@@ -280,10 +252,20 @@ pub fn mismatch(
     (rank, own): (usize, Signature),
     (peer, theirs): (usize, Signature),
 ) -> Error {
-    let message = if own.is_transfer() {
-        format!("rank {peer} sent {}, but rank {rank} receives {}", theirs.amount(), own.amount())
+    let error = if own.is_transfer() {
+        let (sent, received) = (theirs.amount(), own.amount());
+        Error::invalid_usage(format!(
+            "rank {peer} sent {sent}, but rank {rank} receives {received}"
+        ))
     } else {
-        format!("operation {number}: rank {peer} called {theirs}; rank {rank} called {own}")
+        Error::invalid_usage(format!(
+            "operation {number}: rank {peer} called {theirs}; rank {rank} called {own}"
+        ))
+        .showing(Disagreement {
+            number,
+            own: Some((rank, own)),
+            theirs: Some((peer, theirs)),
+        })
     };
-    Error::invalid_usage(message).about(peer).because(Cause::CollectiveMismatch)
+    error.about(peer).because(Cause::CollectiveMismatch)
 }

@@ -8,101 +8,168 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, iter};
 
-use allhands_core::{Result, lock};
+use allhands_core::{Cause, Error, Result, lock};
 use allhands_log::info;
 use allhands_sys::{Mailbox, Segment};
+use rustix::io::Errno;
 
-use crate::Meeting;
+use crate::words::with_advice;
+use crate::{Machines, Meeting, Secret};
 
-/// Objects on offer to ranks of this process, by the job's secret and the rank that offers.
-static ON_OFFER: Mutex<BTreeMap<(u128, usize), Arc<dyn Any + Send + Sync>>> =
+const FILES: &str = "/dev/shm";
+/// What `/dev/shm` must have free to be of use: the most that a rank on host memory shares.
+const ROOM_FOR_A_RANK: usize = 9 << 20;
+
+/// Objects on offer to ranks of this process, by the communicator's secret and the rank that offers.
+static ON_OFFER: Mutex<BTreeMap<(Secret, usize), Arc<dyn Any + Send + Sync>>> =
     Mutex::new(BTreeMap::new());
 
 impl Meeting {
-    /// The `object` of each rank in this process that has one.
+    /// The `object` of each [sibling](Self::is_sibling) that has one, by rank.
     pub fn share_in_process<T: Any + Send + Sync>(
         &mut self,
         object: Option<Arc<T>>,
     ) -> Result<Vec<Option<Arc<T>>>> {
-        let (secret, rank, ranks) = (self.cards[0].secret, self.rank(), self.cards.len());
+        let (secret, rank, ranks) = (self.secret("offers"), self.rank(), self.cards.len());
         if let Some(object) = object {
             lock(&ON_OFFER).insert((secret, rank), object);
         }
         let taken = self.barrier().and_then(|()| {
             let take = |peer| lock(&ON_OFFER).get(&(secret, peer)).cloned()?.downcast().ok();
-            let taken = (0..ranks).map(take).collect();
+            let taken = (0..ranks).map(|peer| self.is_sibling(peer).then(|| take(peer))?).collect();
             self.barrier().map(|()| taken)
         });
         let _withdrawn = lock(&ON_OFFER).remove(&(secret, rank));
         taken
     }
 
-    /// A new segment of `bytes` for all ranks. Each process gets one descriptor of it, because
-    /// closing a second one would drop the [locks](Segment::hold) that its ranks hold.
+    /// A new segment for each machine, of the `bytes` that its first rank asks for. All ranks call
+    /// it together.
     pub fn share_segment(&mut self, bytes: usize) -> Result<Arc<Segment>> {
-        let segment = match self.pass_descriptor(bytes)? {
-            Some(passed) => passed,
-            None => self.open_by_name(bytes)?,
-        };
+        let by_file = self.uses_files[self.machines.machine_of(self.rank())];
+        let segment = self.hand_round(bytes, by_file)??;
         let leader = self.leader_of(self.rank());
         let mut shared = self.share_in_process(segment.map(Arc::new))?;
         Ok(shared.swap_remove(leader).expect("a process's first rank holds its segment"))
     }
 
+    /// Divides the ranks into machines by trying to share memory. Those that fail by descriptor and
+    /// by file leave their host's first rank, and try again among themselves.
+    pub(crate) fn find_machines(&mut self) -> Result<()> {
+        let labels = self.cards.iter().map(|card| &card.machine);
+        self.machines = Arc::new(Machines::new(self.rank(), labels));
+        loop {
+            let machines = Arc::clone(&self.machines);
+            let all_can = |can: &[bool]| -> Vec<bool> {
+                machines.all().iter().map(|ranks| ranks.iter().all(|&rank| can[rank])).collect()
+            };
+            let by_descriptor = self.probe(false)?;
+            self.uses_files = all_can(&by_descriptor).into_iter().map(|can| !can).collect();
+            if !self.uses_files.contains(&true) {
+                return Ok(());
+            }
+            let by_file = all_can(&self.probe(true)?);
+            let leaves = |rank: usize| !by_descriptor[rank] && !by_file[machines.machine_of(rank)];
+            if !(0..self.cards.len()).any(leaves) {
+                return Ok(());
+            }
+            if leaves(self.rank()) {
+                let host = &self.cards[self.rank()].host;
+                let text = format!(
+                    "ranks on {host} can share no memory, so they use the network, which is slower"
+                );
+                allhands_log::notice("share memory", &with_advice(&text, Cause::ShmNotUsable));
+            }
+            let labels =
+                (0..self.cards.len()).map(|rank| (machines.machine_of(rank), leaves(rank)));
+            self.machines = Arc::new(Machines::new(self.rank(), labels));
+        }
+    }
+
+    /// Whether each rank's process can get a segment from its machine's first rank.
+    fn probe(&mut self, by_file: bool) -> Result<Vec<bool>> {
+        let needed = (self.machines.local().len() * ROOM_FOR_A_RANK) as u64;
+        let has_room = || {
+            rustix::fs::statvfs(FILES)
+                .is_ok_and(|room| room.f_bavail.saturating_mul(room.f_frsize) >= needed)
+        };
+        let got = self.hand_round(1, by_file)?;
+        let can = match got {
+            Ok(_) => !by_file || has_room(),
+            // It could not make a memfd, and so no division of the ranks would help.
+            Err(error) if !by_file && self.rank() == self.machines.local()[0] => return Err(error),
+            Err(error) => {
+                info!(Shm, "SHM: {error}");
+                false
+            }
+        };
+        let can = self.all_gather(&can)?;
+        Ok((0..can.len()).map(|rank| can[self.leader_of(rank)]).collect())
+    }
+
+    /// The first rank of `rank`'s process on its machine.
     fn leader_of(&self, rank: usize) -> usize {
-        self.cards
-            .iter()
-            .position(|card| card.shares_process_with(&self.cards[rank]))
+        let mut neighbours = self.machines.all()[self.machines.machine_of(rank)].iter().copied();
+        neighbours
+            .find(|&peer| self.cards[peer].process.is(&self.cards[rank].process))
             .unwrap_or(rank)
     }
 
-    fn is_leader(&self, rank: usize) -> bool {
-        self.leader_of(rank) == rank
+    /// A new segment, for leaders. The outer error is the meeting's, and the inner this rank's own.
+    /// It takes the same rounds either way, since machines may differ in `by_file`.
+    fn hand_round(&mut self, bytes: usize, by_file: bool) -> Result<Result<Option<Segment>>> {
+        let (rank, first) = (self.rank(), self.machines.local()[0]);
+        let label =
+            self.secret("segment").name([first, self.rounds].map(usize::to_le_bytes).concat());
+        let path = PathBuf::from(format!("{FILES}/allhands-{label:032x}"));
+        let mut hand_round = || {
+            let created = (rank == first).then(|| match by_file {
+                true => Segment::create_at(&path, bytes),
+                false => Segment::create(bytes).inspect(|segment| self.post(label, segment)),
+            });
+            let failures =
+                self.all_gather(&created.as_ref().and_then(|made| made.as_ref().err().cloned()))?;
+            let segment = match (created, &failures[first]) {
+                (Some(created), _) => created.map(Some),
+                (None, Some(error)) => Err(error.clone()),
+                _ if self.leader_of(rank) != rank => Ok(None),
+                _ if by_file => Segment::open_at(&path).map(Some),
+                _ => self.collect(label).map(Some),
+            };
+            if self.uses_files.contains(&true) {
+                self.barrier()?;
+            }
+            Ok(segment)
+        };
+        let segment = hand_round();
+        // Every rank removes it, so that it goes even if the first has died.
+        if by_file {
+            let _ = fs::remove_file(&path);
+        }
+        segment
     }
 
-    /// The segment, for leaders; or `None` on all ranks if any leader could not be reached.
-    fn pass_descriptor(&mut self, bytes: usize) -> Result<Option<Option<Segment>>> {
-        let label = [self.cards[0].secret, self.rounds as u128].map(u128::to_le_bytes).concat();
-        let mut segment = None;
-        if self.rank() == 0 {
-            let created = segment.insert(Segment::create(bytes)?);
-            for leader in (1..self.cards.len()).filter(|&rank| self.is_leader(rank)) {
-                // A socket each, because unread letters count against their sender's buffer.
-                if let Err(error) =
-                    Mailbox::open()?.send(self.cards[leader].mailbox, &label, Some(created.as_fd()))
-                {
-                    info!(
-                        Shm,
-                        "SHM: no descriptor reaches rank {leader}, so /dev/shm is used: {error}"
-                    );
-                }
+    fn post(&self, label: u128, segment: &Segment) {
+        for &peer in self.machines.local()[1..].iter().filter(|&&peer| self.leader_of(peer) == peer)
+        {
+            // A socket each, because unread letters count against their sender's buffer.
+            let to = self.cards[peer].mailbox;
+            let send = |from: Mailbox| from.send(to, &label.to_le_bytes(), Some(segment.as_fd()));
+            if let Err(error) = Mailbox::open().and_then(send) {
+                info!(Shm, "SHM: no descriptor reaches rank {peer}: {error}");
             }
         }
-        self.barrier()?;
-        let letter = iter::from_fn(|| self.mailbox.receive(Duration::ZERO))
-            .find(|letter| letter.bytes == label);
-        let segment = segment.or(letter.and_then(|letter| letter.descriptor).map(Segment::from));
-        let served = self.all_gather(&(segment.is_some() || !self.is_leader(self.rank())))?;
-        Ok(served.iter().all(|served| *served).then_some(segment))
     }
 
-    fn open_by_name(&mut self, bytes: usize) -> Result<Option<Segment>> {
-        let path = PathBuf::from(format!(
-            "/dev/shm/allhands-{:032x}-{}",
-            self.cards[0].mailbox, self.rounds
-        ));
-        let mut open = || {
-            let created =
-                (self.rank() == 0).then(|| Segment::create_at(&path, bytes)).transpose()?;
-            self.barrier()?;
-            let opens = self.rank() != 0 && self.is_leader(self.rank());
-            let opened = opens.then(|| Segment::open_at(&path)).transpose()?;
-            self.barrier().map(|()| created.or(opened))
-        };
-        let segment = open();
-        // Every rank removes it, so that it goes even if rank 0 has died.
-        let _ = fs::remove_file(&path);
-        segment
+    fn collect(&self, label: u128) -> Result<Segment> {
+        let letter = iter::from_fn(|| self.mailbox.receive(Duration::ZERO))
+            .find(|letter| letter.bytes == label.to_le_bytes());
+        match letter.map(|letter| letter.descriptor) {
+            Some(Some(descriptor)) => Ok(descriptor.into()),
+            // The kernel drops a descriptor for which the process has no room.
+            Some(None) => Err(Error::system("receive shared memory", Errno::MFILE)),
+            None => Err(Error::system("receive shared memory", Errno::NOMSG)),
+        }
     }
 }
 
@@ -132,8 +199,9 @@ mod tests {
                 (&Arc::default(), &|| Ok(())),
                 |meeting| {
                     // As if rank 1 were a process in another network namespace.
-                    meeting.cards[1].pid += 1;
-                    meeting.cards[1].mailbox = 0;
+                    let card = &mut Arc::make_mut(&mut meeting.cards)[1];
+                    (card.process.nonce, card.mailbox) = (0, 0);
+                    meeting.find_machines()?;
                     let segment = meeting.share_segment(4096)?;
                     let status = rustix::fs::fstat(&*segment).unwrap();
                     let name =

@@ -1,31 +1,20 @@
-//! The rendezvous's messages, each sent as a length and a postcard.
+//! Messages over a socket that does not block, each as a length and a postcard.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::marker::PhantomData;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-use allhands_core::Error;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-const LONGEST_FRAME: usize = 8 << 20;
-const WRITE_PATIENCE: Duration = Duration::from_secs(10);
-
-/// `Hello` and `Failed` must keep their places and layouts, so that ranks of different versions
-/// can tell each other so.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum ToCoordinator {
-    Hello { token: u128, version: String, rank: usize, ranks: usize },
-    Entry(Vec<u8>),
-    Fail(Error),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum ToRank {
-    Failed(Error),
-    /// Every rank's entry for one round.
-    Entries(Vec<Vec<u8>>),
-}
+use crate::Uninherited;
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("plain data always serialises")
@@ -36,54 +25,116 @@ pub(crate) fn frame(message: &impl Serialize) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes(), &body[..]].concat()
 }
 
-pub(crate) struct Connection {
-    pub(crate) stream: TcpStream,
-    received: Vec<u8>,
+/// Waits until one of `sockets` is ready, or for `patience`. Returns which are.
+pub(crate) fn wait_for<'a>(
+    sockets: impl IntoIterator<Item = PollFd<'a>>,
+    patience: Duration,
+) -> Vec<bool> {
+    let mut sockets: Vec<_> = sockets.into_iter().collect();
+    let _ = rustix::event::poll(&mut sockets, Timespec::try_from(patience).ok().as_ref());
+    sockets.iter().map(|socket| !socket.revents().is_empty()).collect()
 }
 
-impl Connection {
-    pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(WRITE_PATIENCE))?;
-        Ok(Self { stream, received: Vec::new() })
+/// A message that may come from a peer.
+pub(crate) trait Inbound: DeserializeOwned {
+    /// The most bytes that one takes.
+    const LONGEST: usize;
+}
+
+/// Turns bytes into messages. It holds no more than has really come.
+pub(crate) struct Decoder<T> {
+    received: Vec<u8>,
+    taken: usize,
+    messages: PhantomData<T>,
+}
+
+impl<T: Inbound> Decoder<T> {
+    pub(crate) fn new() -> Self {
+        Self { received: Vec::new(), taken: 0, messages: PhantomData }
     }
 
-    pub(crate) fn send(&mut self, frame: &[u8]) -> io::Result<()> {
-        self.stream.write_all(frame)
+    pub(crate) fn feed(&mut self, bytes: &[u8]) {
+        self.received.drain(..std::mem::take(&mut self.taken));
+        self.received.extend_from_slice(bytes);
     }
 
-    /// Reads once, and returns whether anything came in time. The end of the stream is an error.
+    /// The next message, if all of it has come.
+    pub(crate) fn take(&mut self) -> io::Result<Option<T>> {
+        let Some((length, rest)) = self.received[self.taken..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let length = u32::from_le_bytes(*length) as usize;
+        if length > T::LONGEST {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "a message is too long"));
+        }
+        let Some(body) = rest.get(..length) else { return Ok(None) };
+        self.taken += size_of::<u32>() + length;
+        postcard::from_bytes(body).map(Some).map_err(io::Error::other)
+    }
+}
+
+/// A socket that receives `T`s.
+pub(crate) struct Connection<T> {
+    pub(crate) stream: Uninherited<TcpStream>,
+    decoder: Decoder<T>,
+    /// Shared, so that a frame for all ranks exists once.
+    unsent: VecDeque<Arc<[u8]>>,
+    sent: usize,
+}
+
+impl<T: Inbound> Connection<T> {
+    pub(crate) fn new(stream: TcpStream) -> Self {
+        let stream = Uninherited::new(stream);
+        Self { stream, decoder: Decoder::new(), unsent: VecDeque::new(), sent: 0 }
+    }
+
+    /// Sends what it can now, and leaves the rest to [`flush`](Self::flush).
+    pub(crate) fn send(&mut self, frames: impl Into<Arc<[u8]>>) {
+        self.unsent.push_back(frames.into());
+        self.flush();
+    }
+
+    /// A failure shows when reading, after any last words of the peer's.
+    pub(crate) fn flush(&mut self) {
+        while let Some(frames) = self.unsent.front() {
+            match rustix::net::send(&*self.stream, &frames[self.sent..], SendFlags::NOSIGNAL) {
+                Ok(sent) if self.sent + sent < frames.len() => self.sent += sent,
+                Err(Errno::AGAIN | Errno::INTR) => return,
+                _ => (_, self.sent) = (self.unsent.pop_front(), 0),
+            }
+        }
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.unsent.is_empty()
+    }
+
+    /// Reads once, and returns whether anything came. The end of the stream is an error.
     pub(crate) fn fill(&mut self) -> io::Result<bool> {
         use io::ErrorKind::*;
-        let mut buffer = [0; 16 << 10];
-        match self.stream.read(&mut buffer) {
-            Ok(0) => return Err(UnexpectedEof.into()),
-            Ok(length) => self.received.extend_from_slice(&buffer[..length]),
-            Err(error) if matches!(error.kind(), WouldBlock | TimedOut | Interrupted) => {
-                return Ok(false);
-            }
+        let mut buffer = [0; 32 << 10];
+        match (&*self.stream).read(&mut buffer) {
+            Ok(0) => return Err(io::Error::new(UnexpectedEof, "the connection was closed")),
+            Ok(length) => self.decoder.feed(&buffer[..length]),
+            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => return Ok(false),
             Err(error) => return Err(error),
         }
         Ok(true)
     }
 
-    /// The next message, if all of it has been read.
-    pub(crate) fn take<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let Some((length, rest)) = self.received.split_first_chunk() else { return Ok(None) };
-        let length = u32::from_le_bytes(*length) as usize;
-        if length > LONGEST_FRAME {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        let Some(body) = rest.get(..length) else { return Ok(None) };
-        let message = postcard::from_bytes(body).map_err(io::Error::other)?;
-        self.received.drain(..4 + length);
-        Ok(Some(message))
+    pub(crate) fn take(&mut self) -> io::Result<Option<T>> {
+        self.decoder.take()
+    }
+
+    /// What to wait for before the next `fill` and `flush`.
+    pub(crate) fn watched(&self) -> PollFd<'_> {
+        let output = if self.is_flushed() { PollFlags::empty() } else { PollFlags::OUT };
+        PollFd::new(self, PollFlags::IN | output)
     }
 }
 
-impl Drop for Connection {
-    /// A forked child may hold the socket too, and then closing alone would tell the peer nothing.
-    fn drop(&mut self) {
-        let _ = self.stream.shutdown(Shutdown::Both);
+impl<T> AsFd for Connection<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
     }
 }

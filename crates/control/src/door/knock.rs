@@ -1,0 +1,195 @@
+//! Reaching a [`Door`](super::Door) by whichever of its addresses leads to it.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use allhands_core::{Cause, Error, ErrorKind, Result};
+use allhands_sys::machine::{self, Interface};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+
+use super::handshake::Handshake;
+use super::{advance, network, say};
+use crate::wire::wait_for;
+use crate::{ABORT_CHECK, Secret};
+
+/// How long an address is tried alone before the next joins the race.
+const HEAD_START: Duration = Duration::from_millis(100);
+const CONNECT_PATIENCE: Duration = Duration::from_secs(20);
+/// A door that is crowded with strangers may drop a slow rank along with them.
+const MOST_RETRIES: usize = 50;
+
+/// Connects to the door called `identity`. The stream does not block.
+///
+/// It fails once no address can lead there. While the door's owner is merely slow to answer, it
+/// waits until `keep_waiting` fails.
+pub fn knock(
+    addresses: &[Interface],
+    secret: &Secret,
+    identity: u64,
+    keep_waiting: &dyn Fn() -> Result<()>,
+) -> Result<TcpStream> {
+    Knock::new(addresses.iter().map(|each| each.address), secret, identity).wait(keep_waiting)
+}
+
+/// A [`knock`] that is under way.
+pub struct Knock {
+    secret: Secret,
+    identity: u64,
+    untried: VecDeque<SocketAddr>,
+    attempts: Vec<Attempt>,
+    failures: Vec<(SocketAddr, io::Error)>,
+    retries: usize,
+}
+
+struct Attempt {
+    address: SocketAddr,
+    stream: TcpStream,
+    since: Instant,
+    /// Once it is connected.
+    handshake: Option<Handshake>,
+}
+
+impl Knock {
+    /// Prepares to try `addresses`, in their order.
+    pub fn new(
+        addresses: impl IntoIterator<Item = SocketAddr>,
+        secret: &Secret,
+        identity: u64,
+    ) -> Self {
+        let (untried, attempts, failures) = (addresses.into_iter().collect(), vec![], vec![]);
+        Self { secret: *secret, identity, untried, attempts, failures, retries: 0 }
+    }
+
+    /// Makes progress without blocking. Call it when a [watched](Self::watched) socket is ready,
+    /// and every 100 ms at least.
+    pub fn poll(&mut self) -> Result<Option<TcpStream>> {
+        loop {
+            // Only the winner finishes its handshake, so the door admits one connection.
+            for mut attempt in std::mem::take(&mut self.attempts) {
+                match attempt.advance(&self.secret, self.identity) {
+                    Ok(true) => return Ok(Some(attempt.stream)),
+                    Ok(false) => self.attempts.push(attempt),
+                    Err(error) if attempt.was_dropped(&error) && self.retries < MOST_RETRIES => {
+                        self.retries += 1;
+                        self.untried.push_back(attempt.address);
+                    }
+                    Err(error) => self.failures.push((attempt.address, error)),
+                }
+            }
+            if self.attempts.last().is_some_and(|last| last.since.elapsed() < HEAD_START) {
+                return Ok(None);
+            }
+            let Some(address) = self.untried.pop_front() else {
+                return if self.attempts.is_empty() { Err(self.failure()) } else { Ok(None) };
+            };
+            match Attempt::start(address) {
+                Ok(attempt) => self.attempts.push(attempt),
+                Err(error @ (Errno::MFILE | Errno::NFILE)) => {
+                    self.failures.push((address, error.into()));
+                    return Err(Error::system("open a socket", error));
+                }
+                Err(error) => self.failures.push((address, error.into())),
+            }
+        }
+    }
+
+    /// The sockets that it waits for.
+    pub fn watched(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.attempts.iter().map(|Attempt { stream, handshake, .. }| {
+            PollFd::new(stream, if handshake.is_some() { PollFlags::IN } else { PollFlags::OUT })
+        })
+    }
+
+    /// Polls until it is decided, or until `keep_waiting` fails.
+    pub fn wait(&mut self, keep_waiting: &dyn Fn() -> Result<()>) -> Result<TcpStream> {
+        loop {
+            if let Some(stream) = self.poll()? {
+                return Ok(stream);
+            }
+            keep_waiting()?;
+            wait_for(self.watched(), ABORT_CHECK);
+        }
+    }
+
+    /// Whether the door is certainly closed. A refusal proves that only at an address that is known
+    /// to have led to it, since the others may be decoys.
+    pub(crate) fn found_nobody(&self, known: Option<&SocketAddr>) -> bool {
+        use io::ErrorKind::*;
+        let is_refusal =
+            |error: &io::Error| matches!(error.kind(), ConnectionRefused | InvalidData);
+        let mut failures = self.failures.iter();
+        match known {
+            Some(known) => failures.any(|(address, error)| address == known && is_refusal(error)),
+            None => {
+                self.attempts.is_empty()
+                    && self.untried.is_empty()
+                    && !self.failures.is_empty()
+                    && failures.all(|(_, error)| is_refusal(error))
+            }
+        }
+    }
+
+    /// Whether it only waits for an answer, and has no address left to try.
+    pub(crate) fn is_connected(&self) -> bool {
+        self.failures.is_empty()
+            && self.untried.is_empty()
+            && self.attempts.iter().all(|attempt| attempt.handshake.is_some())
+    }
+
+    /// What became of each address.
+    pub(crate) fn failure(&self) -> Error {
+        use io::ErrorKind::*;
+        let failed = self.failures.iter().map(|(address, error)| format!("{address}: {error}"));
+        let silent = self.attempts.iter().map(|each| format!("{}: no answer", each.address));
+        let outcomes: Vec<_> = failed.chain(silent).collect();
+        // Firewalls drop packets, or answer that the host is out of reach.
+        let is_blocked = self.attempts.iter().any(|attempt| attempt.handshake.is_none())
+            || self.failures.iter().any(|(_, error)| {
+                matches!(error.kind(), TimedOut | HostUnreachable | PermissionDenied)
+            });
+        Error::new(ErrorKind::System, format!("cannot connect to {}", outcomes.join(", nor to ")))
+            .because(if is_blocked { Cause::TcpPortBlocked } else { Cause::WrongSocketInterface })
+    }
+}
+
+impl Attempt {
+    fn start(address: SocketAddr) -> Result<Self, Errno> {
+        let socket = network::socket(address.ip())?;
+        match rustix::net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => {
+                Ok(Self { address, stream: socket.into(), since: Instant::now(), handshake: None })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn advance(&mut self, secret: &Secret, identity: u64) -> io::Result<bool> {
+        if let Some(handshake) = &mut self.handshake {
+            return advance(&self.stream, handshake);
+        }
+        if let Some(error) = self.stream.take_error()? {
+            return Err(error);
+        }
+        match self.stream.peer_addr() {
+            // With nobody listening, a socket can be handed the very port that it dials.
+            Ok(peer) if peer == self.stream.local_addr()? => Err(Errno::CONNREFUSED.into()),
+            Ok(_) => {
+                let nonce = machine::random().map_err(io::Error::other)?;
+                let (handshake, hello) = Handshake::of_guest(secret, identity, nonce);
+                self.handshake = Some(handshake);
+                self.stream.set_nodelay(true)?;
+                say(&self.stream, &hello).map(|()| false)
+            }
+            Err(_) if self.since.elapsed() > CONNECT_PATIENCE => Err(Errno::TIMEDOUT.into()),
+            Err(_) => Ok(false),
+        }
+    }
+
+    fn was_dropped(&self, error: &io::Error) -> bool {
+        use io::ErrorKind::*;
+        matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+    }
+}

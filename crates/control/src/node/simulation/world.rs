@@ -1,0 +1,242 @@
+//! Nodes on a pretend network, under a pretend clock.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use allhands_core::{Error, Signature};
+use fastrand::Rng;
+
+use crate::node::message::Position;
+use crate::node::{Action, Event, Node, Records, Sample, TICK, Terms, overlay};
+
+pub(super) const DEAD_AFTER: Duration = Duration::from_secs(4);
+
+/// What a rank has called. It has sent and received nothing but `transfer`.
+#[derive(Default)]
+pub(super) struct Calls {
+    pub(super) position: Cell<Position>,
+    pub(super) transfer: Cell<Option<Signature>>,
+}
+
+pub(super) struct Own(usize, Rc<Calls>);
+
+impl Records for Own {
+    fn position(&self, rank: usize) -> Option<Position> {
+        (rank == self.0).then(|| self.1.position.get())
+    }
+
+    fn collective(&self, number: u64) -> Option<Signature> {
+        let position = self.1.position.get();
+        (position.collectives == number && !position.last.is_transfer()).then_some(position.last)
+    }
+
+    fn transfers(&self, peer: usize, sends: bool) -> u64 {
+        self.1.transfer.get().is_some_and(|own| (own.peer(), own.is_send()) == (peer, sends)).into()
+    }
+
+    fn name(&self, rank: usize) -> String {
+        format!("rank {rank}")
+    }
+}
+
+pub(super) struct Rank {
+    pub(super) node: Node<Own>,
+    pub(super) calls: Rc<Calls>,
+    pub(super) sample: Option<Sample>,
+    pub(super) failure: Option<(Error, Duration)>,
+    pub(super) is_dead: bool,
+    pub(super) frozen_until: Duration,
+    /// Ranks with different values cannot reach each other while the network is split.
+    pub(super) side: bool,
+}
+
+enum Happening {
+    Tick,
+    /// On the connection with this number.
+    Arrival(usize, u64, Event),
+    /// A rank is dialling.
+    Knock(usize),
+    Local(Event),
+}
+
+pub(super) struct World {
+    pub(super) rng: Rng,
+    pub(super) now: Duration,
+    pub(super) ranks: Vec<Rank>,
+    pub(super) warnings: Vec<String>,
+    pub(super) split_until: Duration,
+    /// Two ranks between which nothing ever passes.
+    pub(super) broken_path: Option<(usize, usize)>,
+    epoch: Instant,
+    longest_delay: u64,
+    /// Each open end's connection, and when the last that was sent to that end arrives.
+    ends: HashMap<(usize, usize), (u64, Duration)>,
+    agenda: BTreeMap<(Duration, u64), (usize, Happening)>,
+    serial: u64,
+}
+
+impl World {
+    pub(super) fn new(mut rng: Rng, ranks: usize, timeout: Option<Duration>) -> Self {
+        let epoch = Instant::now();
+        let rank = |rank| {
+            let calls = Rc::<Calls>::default();
+            let terms = Terms { rank, ranks, on_gpu: false, dead_after: Some(DEAD_AFTER), timeout };
+            let node = Node::new(terms, Own(rank, Rc::clone(&calls)), epoch);
+            Rank {
+                node,
+                calls,
+                sample: None,
+                failure: None,
+                is_dead: false,
+                frozen_until: Duration::ZERO,
+                side: false,
+            }
+        };
+        let ends = (0..ranks).flat_map(|rank| {
+            overlay::first_neighbours(rank, ranks)
+                .into_iter()
+                .map(move |peer| ((rank, peer), Default::default()))
+        });
+        let mut world = Self {
+            longest_delay: rng.choice([200, 2_000, 20_000]).unwrap(),
+            rng,
+            now: Duration::ZERO,
+            ranks: (0..ranks).map(rank).collect(),
+            warnings: Vec::new(),
+            split_until: Duration::ZERO,
+            broken_path: None,
+            epoch,
+            ends: ends.collect(),
+            agenda: BTreeMap::new(),
+            serial: 0,
+        };
+        for rank in 0..ranks {
+            let at = world.time(TICK);
+            world.plan(at, rank, Happening::Tick);
+        }
+        world
+    }
+
+    /// A random time below `limit`.
+    pub(super) fn time(&mut self, limit: Duration) -> Duration {
+        limit.mul_f64(self.rng.f64())
+    }
+
+    pub(super) fn run(&mut self, time: Duration) {
+        let end = self.now + time;
+        while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end) {
+            let ((at, _), (rank, happening)) = next.remove_entry();
+            self.now = at;
+            self.happen(rank, happening);
+        }
+        self.now = end;
+    }
+
+    pub(super) fn submit(&mut self, rank: usize, event: Event) {
+        self.happen(rank, Happening::Local(event));
+    }
+
+    pub(super) fn kill(&mut self, rank: usize) {
+        self.ranks[rank].is_dead = true;
+        let mut peers: Vec<_> =
+            self.ends.keys().filter(|(end, _)| *end == rank).map(|(_, peer)| *peer).collect();
+        peers.sort_unstable();
+        peers.into_iter().for_each(|peer| self.close(rank, peer));
+    }
+
+    /// As a router does that forgets a connection. What was on its way is lost.
+    pub(super) fn reset(&mut self, rank: usize, peer: usize) {
+        for (end, other) in [(rank, peer), (peer, rank)] {
+            if self.ends.remove(&(end, other)).is_some() {
+                self.submit(end, Event::Unlinked(other));
+            }
+        }
+    }
+
+    fn plan(&mut self, at: Duration, rank: usize, happening: Happening) {
+        self.serial += 1;
+        self.agenda.insert((at, self.serial), (rank, happening));
+    }
+
+    /// When something that is sent now gets through.
+    fn arrival(&mut self, from: usize, to: usize) -> Duration {
+        if [Some((from, to)), Some((to, from))].contains(&self.broken_path) {
+            return Duration::MAX;
+        }
+        let is_across = self.ranks[from].side != self.ranks[to].side;
+        let start = if is_across { self.now.max(self.split_until) } else { self.now };
+        start.saturating_add(Duration::from_micros(self.rng.u64(..self.longest_delay)))
+    }
+
+    fn transmit(&mut self, from: usize, to: usize, event: Event) {
+        let (at, own) =
+            (self.arrival(from, to), self.ends.get(&(from, to)).map(|(number, _)| *number));
+        if let Some((number, last)) =
+            self.ends.get_mut(&(to, from)).filter(|(number, _)| Some(*number) == own)
+        {
+            *last = at.max(*last);
+            let (at, number) = (*last, *number);
+            self.plan(at, to, Happening::Arrival(from, number, event));
+        }
+    }
+
+    fn close(&mut self, rank: usize, peer: usize) {
+        self.transmit(rank, peer, Event::Unlinked(rank));
+        self.ends.remove(&(rank, peer));
+    }
+
+    fn happen(&mut self, rank: usize, happening: Happening) {
+        let Rank { is_dead, frozen_until, .. } = self.ranks[rank];
+        let event = match happening {
+            Happening::Knock(from) if is_dead => {
+                let at = self.arrival(rank, from);
+                return self.plan(at, from, Happening::Local(Event::Refused(rank)));
+            }
+            _ if is_dead => return,
+            _ if self.now < frozen_until => return self.plan(frozen_until, rank, happening),
+            Happening::Knock(from) if self.ranks[from].is_dead => return,
+            // A new connection loses whatever the old one still held, which is the worst case.
+            Happening::Knock(from) => {
+                self.serial += 1;
+                let at = self.arrival(rank, from);
+                self.ends.insert((rank, from), (self.serial, at));
+                self.ends.insert((from, rank), (self.serial, at));
+                self.transmit(rank, from, Event::Linked(rank));
+                return self.transmit(from, rank, Event::Linked(from));
+            }
+            Happening::Tick => {
+                self.plan(self.now + TICK, rank, Happening::Tick);
+                Event::Tick(self.ranks[rank].sample.clone())
+            }
+            Happening::Arrival(from, number, event) => {
+                if self.ends.get(&(rank, from)).is_none_or(|(current, _)| *current != number) {
+                    return;
+                }
+                event
+            }
+            Happening::Local(event) => event,
+        };
+        for action in self.ranks[rank].node.handle(event, self.epoch + self.now) {
+            match action {
+                Action::Send(peer, message) => {
+                    self.transmit(rank, peer, Event::Received(rank, message))
+                }
+                Action::Dial(peer) => {
+                    let at = self.arrival(rank, peer);
+                    self.plan(at, peer, Happening::Knock(rank));
+                }
+                Action::HangUp(peer) => self.close(rank, peer),
+                Action::Fail(error) => {
+                    assert!(self.ranks[rank].failure.replace((error, self.now)).is_none());
+                }
+                Action::Warn(text) => self.warnings.push(text),
+                Action::Gone(..) | Action::Status(_) => {}
+            }
+        }
+        if self.ranks[rank].node.is_over() {
+            self.kill(rank);
+        }
+    }
+}

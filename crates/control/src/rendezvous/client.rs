@@ -1,0 +1,205 @@
+//! A rank's connection to its rendezvous.
+
+use std::net::{IpAddr, Shutdown};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use allhands_core::settings::Settings;
+use allhands_core::{Cause, Error, ErrorKind, Result};
+
+use super::{Missing, ToCoordinator, ToRank};
+use crate::card::Process;
+use crate::node::LATE_AFTER;
+use crate::stopwatch::Stopwatch;
+use crate::wire::{self, Connection, wait_for};
+use crate::words::{seconds, with_advice};
+use crate::{ABORT_CHECK, UniqueId};
+
+const FIRST_PING: Duration = Duration::from_millis(100);
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+/// Several times as long as the rendezvous takes between two signs of life.
+const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
+const FAREWELL_PATIENCE: Duration = Duration::from_millis(500);
+
+pub(crate) struct Client {
+    pub(crate) connection: Connection<ToRank>,
+    rank: usize,
+    ranks: usize,
+    host: Option<(Process, Option<usize>)>,
+    missing: Option<Missing>,
+    timeout: Option<Duration>,
+}
+
+/// The state of one wait.
+pub(crate) struct Vigil {
+    stopwatch: Stopwatch,
+    heard: Duration,
+    next_ping: Duration,
+    has_warned: bool,
+    dead_after: Option<Duration>,
+    /// Whether all ranks have come and have nothing slow to do, so that a missing one is frozen.
+    expects_haste: bool,
+}
+
+impl Vigil {
+    pub(crate) fn new(dead_after: Option<Duration>, expects_haste: bool) -> Self {
+        let (stopwatch, heard) = (Stopwatch::start(Instant::now()), Duration::ZERO);
+        Self {
+            stopwatch,
+            heard,
+            next_ping: FIRST_PING,
+            has_warned: false,
+            dead_after,
+            expects_haste,
+        }
+    }
+}
+
+/// NCCL's waits between tries grow each time. We wait as long in all, but try more often.
+pub(crate) fn connect_patience(settings: &Settings) -> Duration {
+    let (retries, sleep) = (settings.socket_retries as u64, settings.socket_retry_sleep as u64);
+    Duration::from_millis(
+        (retries.saturating_mul(retries.saturating_add(1)) / 2).saturating_mul(sleep),
+    )
+}
+
+impl Client {
+    pub(crate) fn connect(
+        id: &UniqueId,
+        (rank, ranks): (usize, usize),
+        settings: &Settings,
+        keep_waiting: &dyn Fn() -> Result<()>,
+    ) -> Result<Self> {
+        let (patience, mut stopwatch) =
+            (connect_patience(settings), Stopwatch::start(Instant::now()));
+        let mut knock = id.knock();
+        let stream = loop {
+            let (outcome, waited) = (knock.poll(), stopwatch.read(Instant::now()));
+            let may_yet_open = |error: &Error| {
+                id.opened_by_rank_zero || error.cause() == Some(Cause::TcpPortBlocked)
+            };
+            let error = match outcome {
+                Ok(Some(stream)) => break stream,
+                Ok(None) if waited < patience.max(SHORTEST_SILENCE) => {
+                    keep_waiting()?;
+                    wait_for(knock.watched(), ABORT_CHECK);
+                    continue;
+                }
+                Err(error) if waited < patience && may_yet_open(&error) => {
+                    keep_waiting()?;
+                    thread::sleep(ABORT_CHECK);
+                    knock = id.knock();
+                    continue;
+                }
+                Ok(None) => knock.failure(),
+                Err(error) => error,
+            };
+            return Err(error.within(match id.opened_by_rank_zero {
+                true => "rank 0 has not opened the rendezvous of NCCL_COMM_ID",
+                false => "the rendezvous is out of reach (an id serves one communicator)",
+            }));
+        };
+        let (connection, timeout) = (Connection::new(stream), settings.timeout);
+        let mut client = Self { connection, rank, ranks, host: None, missing: None, timeout };
+        client.send(&ToCoordinator::hello(rank, ranks, Process::own(settings.host_id.as_deref())?));
+        Ok(client)
+    }
+
+    pub(crate) fn local_ip(&self) -> Result<IpAddr> {
+        let address = self.connection.stream.local_addr();
+        Ok(address.map_err(|error| Error::system("read a socket's address", error))?.ip())
+    }
+
+    pub(crate) fn send(&mut self, message: &ToCoordinator) {
+        self.connection.send(wire::frame(message));
+    }
+
+    /// The entries of the round, if they have come. It fails if they never will.
+    pub(crate) fn poll(&mut self, vigil: &mut Vigil) -> Result<Option<Vec<Vec<u8>>>> {
+        let waited = vigil.stopwatch.read(Instant::now());
+        self.connection.flush();
+        loop {
+            match self.connection.take().map_err(|error| self.lost(&error))? {
+                Some(ToRank::Failed(error)) if error.is_within(self.ranks) => return Err(error),
+                Some(ToRank::Failed(error)) => return Err(error.about(self.rank)),
+                Some(ToRank::Entries(entries)) if entries.len() == self.ranks => {
+                    self.missing = None;
+                    return Ok(Some(entries));
+                }
+                Some(ToRank::Entries(_)) => {
+                    return Err(self.lost(&io::ErrorKind::InvalidData.into()));
+                }
+                Some(ToRank::Host(process, rank)) => {
+                    self.host = Some((process, rank.filter(|&rank| rank < self.ranks)))
+                }
+                Some(ToRank::Missing(missing)) => {
+                    self.missing = missing.filter(|missing| missing.first < self.ranks)
+                }
+                None if self.connection.fill().map_err(|error| self.lost(&error))? => {
+                    vigil.heard = waited
+                }
+                None => break,
+            }
+        }
+        if waited >= vigil.next_ping {
+            vigil.next_ping = waited + PING_INTERVAL;
+            self.send(&ToCoordinator::Waiting);
+        }
+        self.judge(vigil, waited).map(|()| None)
+    }
+
+    fn judge(&self, vigil: &mut Vigil, waited: Duration) -> Result<()> {
+        let silence = waited - vigil.heard;
+        if vigil.dead_after.is_some_and(|limit| silence > limit.max(SHORTEST_SILENCE)) {
+            let how =
+                format!("was silent for {} during start-up, frozen or cut off", seconds(silence));
+            return Err(self.blame_host(&how).because(Cause::RankLateOrStuck));
+        }
+        let Some(Missing { words, first, speaker }) = &self.missing else { return Ok(()) };
+        let text = || {
+            format!("rank {} has waited {} during start-up for {words}", self.rank, seconds(waited))
+        };
+        let message = if vigil.expects_haste && vigil.dead_after.is_some_and(|limit| waited > limit)
+        {
+            format!("{}, frozen or cut off", text())
+        } else if self.timeout.is_some_and(|limit| waited > limit) {
+            format!("ALLHANDS_TIMEOUT has passed: {}", text())
+        } else {
+            if waited > LATE_AFTER
+                && *speaker == self.rank
+                && !std::mem::replace(&mut vigil.has_warned, true)
+            {
+                allhands_log::notice("rendezvous", &with_advice(&text(), Cause::RankLateOrStuck));
+            }
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Remote, message).about(*first).because(Cause::RankLateOrStuck))
+    }
+
+    fn lost(&self, error: &io::Error) -> Error {
+        self.blame_host(&format!("ended during start-up ({error})")).because(Cause::PeerDiedFirst)
+    }
+
+    fn blame_host(&self, how: &str) -> Error {
+        let blame = |who: &str| {
+            Error::new(ErrorKind::Remote, format!("{who}, which made the unique id, {how}"))
+        };
+        match &self.host {
+            Some((process, Some(rank))) => blame(&process.name(*rank)).about(*rank),
+            Some((Process { host, pid, .. }, None)) => blame(&format!("process {pid} on {host}")),
+            None => blame("the process of the rendezvous"),
+        }
+    }
+
+    /// If the rendezvous runs in this process, which may now exit, waits until it hangs up. It does
+    /// so only after sending its last words to all.
+    pub(crate) fn close(mut self, own: &Process) {
+        if self.host.as_ref().is_some_and(|(host, _)| host.is(own)) {
+            let _ = self.connection.stream.shutdown(Shutdown::Write);
+            let start = Instant::now();
+            while self.connection.fill().is_ok() && start.elapsed() < FAREWELL_PATIENCE {
+                wait_for([self.connection.watched()], ABORT_CHECK);
+            }
+        }
+    }
+}
