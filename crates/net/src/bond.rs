@@ -1,0 +1,250 @@
+//! Delivers each note exactly once over any number of wires, of which any may fail.
+//!
+//! Both ends count the notes on each wire. An end that drops a wire sends its count in a `Down`,
+//! over another wire, and the other end then drops it too and sends its own. Each sends again
+//! exactly what the other did not count. Since a dropped wire writes no more, nothing lands twice.
+//! Only a `Down` is repeated as soon as its own wire fails: two that each went over the wire that
+//! the other is about would otherwise wait for each other.
+//!
+//! It owns no clock or socket: it is handed wires and the time.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use std::time::Duration;
+
+use allhands_core::{Error, ErrorKind, Result};
+use allhands_wire::{Note, Wire};
+
+use crate::note::{Content, decode};
+use crate::rail::{Identity, Log, Parcel, Rail, nonsense};
+
+/// A rail that is silent for this long is compared with the others, and after `HOPELESS` dropped
+/// if they worked in `WITNESSES` ticks meanwhile. So a frozen peer costs no rail.
+const SUSPECT: Duration = Duration::from_millis(500);
+const HOPELESS: Duration = Duration::from_secs(2);
+const WITNESSES: usize = 8;
+
+/// Rails whose loads differ by less count as equal, so that small messages keep to the first.
+const LOAD_GRAIN: usize = 16 << 10;
+
+/// A dropped rail whose `Down` has not been answered.
+struct Fallen {
+    identity: Identity,
+    log: Log,
+    error: Error,
+}
+
+#[derive(Default)]
+pub(crate) struct Bond {
+    /// In the order of their routes.
+    rails: Vec<Rail>,
+    fallen: Vec<Fallen>,
+    /// The wires for which this end has sent a `Down`.
+    closed: BTreeSet<u32>,
+    /// Parcels that wait for a proven rail.
+    backlog: VecDeque<Parcel>,
+    notes: Vec<Note>,
+    /// The peer has said `Bye`.
+    pub(crate) is_over: bool,
+    /// The ports that have failed while the peer lived on, for the owner to take.
+    pub(crate) failovers: Vec<(Identity, Error)>,
+    /// How often the last rail has failed since data last got through, and the first such failure.
+    pub(crate) strikes: usize,
+    pub(crate) outage: Option<Error>,
+    /// How long the peer has owed an answer and given none on any rail.
+    pub(crate) silence: Duration,
+}
+
+impl Bond {
+    /// Adds a wire, in place of any other on its route.
+    pub(crate) fn install(&mut self, identity: Identity, wire: Box<dyn Wire>) {
+        if self.is_over || self.closed.contains(&identity.id) {
+            return;
+        }
+        if let Some(old) = self.rails.iter().position(|rail| rail.identity.route == identity.route)
+        {
+            self.fell(old, broken_at_peer());
+        }
+        let at = self.rails.partition_point(|rail| rail.identity.route < identity.route);
+        self.rails.insert(at, Rail::new(identity, wire));
+        self.rails[at].put(Content::Ping.into());
+    }
+
+    /// The id of the wire on `route`.
+    pub(crate) fn wire_on(&self, route: usize) -> Option<u32> {
+        let mut identities = self.rails.iter().map(|rail| &rail.identity);
+        identities.find(|identity| identity.route == route).map(|identity| identity.id)
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, parcel: Parcel) {
+        self.backlog.push_back(parcel);
+        self.dispatch();
+    }
+
+    fn dispatch(&mut self) {
+        while !self.backlog.is_empty() {
+            let usable =
+                self.rails.iter_mut().filter(|rail| rail.is_proven && rail.failure.is_none());
+            let cost = |rail: &Rail| {
+                (rail.stalled >= SUSPECT, rail.identity.is_spare, rail.log.bytes / LOAD_GRAIN)
+            };
+            let Some(best) = usable.min_by_key(|rail| cost(rail)) else { return };
+            best.put(self.backlog.pop_front().expect("it is not empty"));
+        }
+    }
+
+    #[cold]
+    fn fell(&mut self, index: usize, error: Error) {
+        let Rail { identity, log, received, is_proven, wire, .. } = self.rails.remove(index);
+        drop(wire);
+        let error = error.on_link(&identity.port);
+        if !self.is_up() {
+            self.strikes += usize::from(is_proven || self.rails.is_empty());
+            self.outage.get_or_insert_with(|| error.clone());
+        }
+        self.closed.insert(identity.id);
+        self.backlog.push_back(Content::Down { wire: identity.id, received }.into());
+        self.backlog
+            .extend(log.parcels.iter().filter(|lost| matches!(lost.content, Content::Down { .. })));
+        self.fallen.push(Fallen { identity, log, error });
+    }
+
+    /// Makes progress, and hands over each `Data` and `Credit` that has come.
+    pub(crate) fn poll(&mut self, mut deliver: impl FnMut(Content) -> Result<()>) -> Result<()> {
+        let mut downs = Vec::new();
+        // Backwards, so that a rail's removal moves only those that are done.
+        for index in (0..self.rails.len()).rev() {
+            let is_striped = self.rails.len() > 1;
+            let rail = &mut self.rails[index];
+            let polled = rail.wire.poll(&mut self.notes);
+            let failure = rail.failure.take().or(polled.err());
+            let mut is_urgent = false;
+            for note in self.notes.drain(..) {
+                let (content, acknowledged) =
+                    decode(&note).ok_or_else(|| nonsense("sent a note of an unknown kind"))?;
+                if rail.log.acknowledge(acknowledged)? {
+                    (self.strikes, self.outage) = (0, None);
+                }
+                rail.is_proven |= acknowledged != 0;
+                rail.received = rail.received.wrapping_add(u32::from(content != Content::Ack));
+                match content {
+                    Content::Ack => {}
+                    Content::Ping => is_urgent = true,
+                    Content::Bye => self.is_over = true,
+                    Content::Down { wire, received } => downs.push((wire, received)),
+                    Content::Credit { .. } => deliver(content)?,
+                    Content::Data { .. } => {
+                        // The sender shares its data out by what each rail has outstanding.
+                        is_urgent |= is_striped && rail.log.parcels.is_empty();
+                        deliver(content)?;
+                    }
+                }
+            }
+            match failure {
+                Some(error) => self.fell(index, error),
+                None if is_urgent => rail.acknowledge(),
+                None => {}
+            }
+        }
+        downs.into_iter().try_for_each(|(wire, received)| self.resend(wire, received))?;
+        self.dispatch();
+        Ok(())
+    }
+
+    #[cold]
+    fn resend(&mut self, wire: u32, received: u32) -> Result<()> {
+        if let Some(index) = self.rails.iter().position(|rail| rail.identity.id == wire) {
+            self.fell(index, broken_at_peer());
+        }
+        // This end may never have got that wire, or be about to.
+        if self.closed.insert(wire) {
+            self.backlog.push_back(Content::Down { wire, received: 0 }.into());
+        }
+        if let Some(index) = self.fallen.iter().position(|fallen| fallen.identity.id == wire) {
+            let Fallen { identity, mut log, error } = self.fallen.swap_remove(index);
+            log.acknowledge(received)?;
+            let is_owed =
+                |lost: &Parcel| !matches!(lost.content, Content::Ping | Content::Down { .. });
+            self.backlog.extend(log.parcels.into_iter().filter(is_owed));
+            self.failovers.push((identity, error));
+        }
+        Ok(())
+    }
+
+    /// Acknowledges what has come, and drops the rails that have died in silence.
+    pub(crate) fn tick(&mut self, elapsed: Duration) {
+        let any_worked = self.rails.iter_mut().fold(false, |any, rail| rail.age(elapsed) | any);
+        let is_owed = !self.backlog.is_empty() || self.logs().any(|log| !log.parcels.is_empty());
+        self.silence = if is_owed && !any_worked { self.silence + elapsed } else { Duration::ZERO };
+        if !is_owed && self.fallen.is_empty() && self.is_up() {
+            (self.strikes, self.outage) = (0, None);
+        }
+
+        let any_suspect = self.rails.iter().any(|rail| rail.stalled >= SUSPECT);
+        for index in (0..self.rails.len()).rev() {
+            let rail = &mut self.rails[index];
+            rail.outlived += usize::from(any_worked && rail.stalled >= SUSPECT);
+            if rail.stalled >= HOPELESS && rail.outlived >= WITNESSES {
+                let message = format!("nothing was acknowledged for {HOPELESS:?}");
+                self.fell(index, Error::new(ErrorKind::Remote, message));
+            } else if any_suspect && rail.log.parcels.is_empty() {
+                rail.put(Content::Ping.into());
+            } else {
+                rail.acknowledge();
+            }
+        }
+        self.dispatch();
+    }
+
+    fn logs(&self) -> impl Iterator<Item = &Log> {
+        let fallen = self.fallen.iter().map(|fallen| &fallen.log);
+        self.rails.iter().map(|rail| &rail.log).chain(fallen)
+    }
+
+    /// Whether some rail can carry data.
+    pub(crate) fn is_up(&self) -> bool {
+        self.rails.iter().any(|rail| rail.is_proven)
+    }
+
+    pub(crate) fn is_proven(&self, route: usize) -> bool {
+        self.rails.iter().any(|rail| rail.is_proven && rail.identity.route == route)
+    }
+
+    pub(crate) fn ports(&self) -> impl Iterator<Item = &Identity> {
+        self.rails.iter().map(|rail| &rail.identity)
+    }
+
+    /// Whether all data has left this rank.
+    #[inline]
+    pub(crate) fn is_flushed(&self) -> bool {
+        let holds_data = |parcels: &VecDeque<Parcel>| parcels.iter().any(Parcel::is_data);
+        !holds_data(&self.backlog)
+            && !self.fallen.iter().any(|fallen| holds_data(&fallen.log.parcels))
+            && self.rails.iter().all(Rail::is_flushed)
+    }
+
+    /// Whether the peer has all data.
+    pub(crate) fn is_delivered(&self) -> bool {
+        !self.logs().flat_map(|log| &log.parcels).chain(&self.backlog).any(Parcel::is_data)
+    }
+
+    /// Says `content` on every rail.
+    pub(crate) fn announce(&mut self, content: Content) {
+        self.rails.iter_mut().for_each(|rail| rail.put(content.into()));
+    }
+
+    /// Says `Bye`, and drops the wires.
+    pub(crate) fn close(&mut self) {
+        self.announce(Content::Bye);
+        for mut rail in self.rails.drain(..) {
+            // Closing a socket with unread data resets it, and may lose what it has yet to send.
+            let _ = rail.wire.poll(&mut self.notes);
+        }
+        self.is_over = true;
+    }
+}
+
+fn broken_at_peer() -> Error {
+    Error::new(ErrorKind::Remote, "the connection broke at the peer's end")
+}

@@ -1,0 +1,184 @@
+//! Which network a communicator uses: the best that all its ranks have.
+
+use std::sync::Arc;
+
+use allhands_control::Meeting;
+use allhands_core::settings::Settings;
+use allhands_core::{Cause, Error, Result};
+use allhands_log::{info, notice};
+use allhands_topo::PathClass;
+use allhands_wire::Nic;
+use serde::{Deserialize, Serialize};
+
+/// What a link pins at most, and the most that is asked of the limit on locked memory.
+const LINK_BYTES: u64 = 20 << 20;
+const MOST_PINNED: u64 = 1 << 30;
+
+/// The network that all ranks have agreed on, and this rank's NICs for it.
+pub struct Fabric {
+    /// `Socket`, `IB`, or a plugin's name.
+    pub name: String,
+    /// None for TCP.
+    pub nics: Vec<Arc<dyn Nic>>,
+}
+
+/// A NIC that a rank uses.
+#[derive(Clone)]
+pub struct Port {
+    /// The NIC.
+    pub nic: Arc<dyn Nic>,
+    /// It carries data only while the others cannot.
+    pub is_spare: bool,
+    /// How far it is from the rank's GPU.
+    pub distance: PathClass,
+    /// The PCIe bridges between the two, for a warning to name.
+    pub bridges: Vec<String>,
+}
+
+/// In the order of preference.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Plugin,
+    Verbs,
+}
+
+/// What a rank has of one kind of network.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Offer {
+    /// The fabric of its NICs, if it has any.
+    fabric: Option<String>,
+    trouble: Option<Error>,
+}
+
+impl Fabric {
+    /// All ranks of `meeting` call it together. What falls short is an error if `NCCL_NET` asks for
+    /// it, and otherwise one warning.
+    pub fn agree(meeting: &mut Meeting, settings: &Settings) -> Result<Self> {
+        let remote = meeting.cards().len() - meeting.machines().local().len();
+        for kind in [Kind::Plugin, Kind::Verbs] {
+            let (nics, trouble) = open(kind, settings, remote)?;
+            let fabric = nics.first().map(|nic| nic.facts().fabric.clone());
+            let offers = meeting.all_gather(&Offer { fabric: fabric.clone(), trouble })?;
+            let is_common = offers.iter().all(|offer| fabric.is_some() && offer.fabric == fabric);
+            let complaint = complaint(&offers, |rank| meeting.cards()[rank].host.clone());
+            if !is_common && demand(settings) == Some(kind) {
+                let name = settings.net.as_deref().unwrap_or_default();
+                let missing = || Error::invalid_usage("no rank has such a network");
+                return Err(complaint
+                    .unwrap_or_else(missing)
+                    .within(format_args!("NCCL_NET={name}")));
+            }
+            if let Some(complaint) = complaint.filter(|_| meeting.rank() == 0) {
+                let loss = match kind {
+                    _ if is_common => "part of the network is left out",
+                    Kind::Plugin => "the network plugin is skipped",
+                    Kind::Verbs => "using TCP instead of RDMA, which is slower",
+                };
+                notice("connect", &complaint.within(loss).to_string());
+            }
+            if let Some(fabric) = fabric.filter(|_| is_common) {
+                let name = if kind == Kind::Verbs { "IB".into() } else { fabric };
+                let labels = nics.iter().enumerate();
+                let labels: String =
+                    labels.map(|(index, nic)| format!(" [{index}]{}", nic.facts().label)).collect();
+                info!(Init, "NET/{name} : Using{labels}");
+                return Ok(Self { name, nics });
+            }
+        }
+        Ok(Self { name: "Socket".into(), nics: Vec::new() })
+    }
+
+    /// For ranks of one machine, which need no network: warns if RDMA would fail a larger job for
+    /// want of access to the devices.
+    pub fn look_ahead(settings: &Settings) {
+        let is_wanted = settings.net.is_none() || demand(settings) == Some(Kind::Verbs);
+        // The survey alone, because opening a device takes long.
+        let judgement = is_wanted.then(|| allhands_verbs::survey().judge(settings).ok());
+        let mut troubles = judgement.flatten().into_iter().flat_map(|it| it.troubles);
+        if let Some(trouble) =
+            troubles.find(|it| it.cause() == Some(Cause::RdmaDevicesNotAccessible))
+        {
+            let trouble = trouble.within("RDMA is unusable, which matters only between machines");
+            notice("connect", &trouble.to_string());
+        }
+    }
+}
+
+/// The kind that `NCCL_NET` names; `None` for TCP too.
+fn demand(settings: &Settings) -> Option<Kind> {
+    match settings.net.as_deref()?.to_ascii_lowercase().as_str() {
+        "socket" => None,
+        "ib" => Some(Kind::Verbs),
+        _ => Some(Kind::Plugin),
+    }
+}
+
+type Opened = (Vec<Arc<dyn Nic>>, Option<Error>);
+
+fn open(kind: Kind, settings: &Settings, remote_ranks: usize) -> Result<Opened> {
+    let (nics, troubles) = match kind {
+        _ if settings.net.is_some() && demand(settings) != Some(kind) => Default::default(),
+        Kind::Plugin => allhands_plugin::open(settings),
+        Kind::Verbs => allhands_verbs::open(settings)?,
+    };
+    let pinned = (remote_ranks as u64 * LINK_BYTES).min(MOST_PINNED);
+    if kind == Kind::Verbs
+        && !nics.is_empty()
+        && let Err(trouble) = allhands_verbs::check_memlock(pinned)
+    {
+        return Ok((Vec::new(), Some(trouble)));
+    }
+    Ok((nics, troubles.into_iter().next()))
+}
+
+/// The first rank's trouble, those of ranks without NICs before the others; or else the first
+/// difference between ranks.
+fn complaint(offers: &[Offer], host_of: impl Fn(usize) -> String) -> Option<Error> {
+    let name = |rank: usize| format!("rank {rank} on {}", host_of(rank));
+    let troubled = offers
+        .iter()
+        .enumerate()
+        .filter_map(|(rank, offer)| Some((offer.fabric.is_some(), rank, offer.trouble.as_ref()?)));
+    let worst = troubled.min_by_key(|&(has_nics, rank, _)| (has_nics, rank));
+    let odd = offers.iter().position(|offer| offer.fabric != offers[0].fabric);
+    match (worst, odd) {
+        (Some((false, rank, trouble)), _) | (Some((_, rank, trouble)), None) => {
+            Some(trouble.clone().within(name(rank)).about(rank))
+        }
+        (_, Some(odd)) => {
+            let [first, other] =
+                [0, odd].map(|rank| offers[rank].fabric.as_deref().unwrap_or("none"));
+            let message = format!("{} has {first}, but {} has {other}", name(0), name(odd));
+            Some(Error::invalid_usage(message).about(odd).because(Cause::NetBackendMismatch))
+        }
+        (None, None) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn complaint_of(offers: &[(Option<&str>, Option<&str>)]) -> Option<String> {
+        let offers = offers.iter().map(|(fabric, trouble)| Offer {
+            fabric: fabric.map(String::from),
+            trouble: trouble.map(Error::internal),
+        });
+        let complaint = complaint(&offers.collect::<Vec<_>>(), |rank| format!("host{rank}"))?;
+        complaint.to_string().split('.').next().map(String::from)
+    }
+
+    #[test]
+    fn the_complaint_is_what_keeps_the_ranks_from_a_network() {
+        let (ib, none) = ((Some("IB"), None), (None, None));
+        assert_eq!(complaint_of(&[ib, ib]), None);
+        assert_eq!(complaint_of(&[none, none]), None);
+        let (hurt, lame) = ((Some("IB"), Some("one port is down")), (None, Some("no access")));
+        assert_eq!(complaint_of(&[hurt, ib]).unwrap(), "rank 0 on host0: one port is down");
+        assert_eq!(complaint_of(&[hurt, lame]).unwrap(), "rank 1 on host1: no access");
+        assert_eq!(
+            complaint_of(&[hurt, ib, none]).unwrap(),
+            "rank 0 on host0 has IB, but rank 2 on host2 has none"
+        );
+    }
+}

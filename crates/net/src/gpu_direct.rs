@@ -1,0 +1,119 @@
+//! Proves that NICs can reach a GPU's memory before any data depends on it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{ptr, slice, thread};
+
+use allhands_core::settings::Settings;
+use allhands_core::{Cause, Error, ErrorKind, Result};
+use allhands_log::{info, notice};
+use allhands_sys::Backoff;
+use allhands_topo::Level;
+use allhands_wire::{Ends, Memory, NOTE_BYTES, Nic, Put, Window, Wire};
+
+use crate::{Boxes, Port};
+
+/// The size of the memory that [`try_gpu_direct`] asks for.
+pub const PROBE_BYTES: usize = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Whether links over `ports` may keep their boxes on the GPU. If so, the spares that cannot reach
+/// it are removed. Where a rank keeps its boxes is nothing to its peers, so ranks need not agree.
+pub fn try_gpu_direct(
+    ports: &mut Vec<Port>,
+    rank: usize,
+    settings: &Settings,
+    allocate: impl FnOnce() -> Result<Arc<Memory>>,
+) -> Result<bool> {
+    let level = Level::parse("NCCL_NET_GDR_LEVEL", &settings.gdr_level)?;
+    let is_near = |port: &Port| level.allows(port.distance);
+    let main = || ports.iter().filter(|port| !port.is_spare);
+    if ports.is_empty() || !main().all(is_near) {
+        return Ok(false);
+    }
+    let on_gpu = allocate()?;
+    let test = |port: &Port| match port.nic.facts().reaches_gpus {
+        true => probe(&*port.nic, rank, &on_gpu).map_err(|error| explain(error, port)),
+        false => Err(Error::new(
+            ErrorKind::System,
+            format!("{} cannot register GPU memory", port.nic.facts().label),
+        )
+        .because(Cause::GpudirectRdmaUnavailable)),
+    };
+    if let Err(error) = main().try_for_each(test) {
+        let error = error.within("GPUDirect RDMA does not work, so data goes through host memory");
+        notice("connect", &error.to_string());
+        return Ok(false);
+    }
+    ports.retain(|port| !port.is_spare || (is_near(port) && test(port).is_ok()));
+    for port in ports {
+        info!(
+            Init,
+            "GPU Direct RDMA Enabled for {} (distance {})",
+            port.nic.facts().label,
+            port.distance
+        );
+    }
+    Ok(true)
+}
+
+fn explain(error: Error, port: &Port) -> Error {
+    let error = error.because(Cause::AcsBreaksGpudirect);
+    let label = &port.nic.facts().label;
+    match &port.bridges[..] {
+        _ if error.cause() != Some(Cause::AcsBreaksGpudirect) => error.within(label),
+        [] => error.within(format_args!("suspect ACS between the GPU and {label}")),
+        bridges => error.within(format_args!(
+            "suspect ACS on {}, between the GPU and {label}",
+            bridges.join(", ")
+        )),
+    }
+}
+
+/// Has `nic` write a pattern to the GPU and read it back, over a wire to itself.
+fn probe(nic: &dyn Nic, rank: usize, on_gpu: &Arc<Memory>) -> Result<()> {
+    let (host, gpu) = (Boxes::private(PROBE_BYTES)?, Window::new(on_gpu, 0..PROBE_BYTES));
+    let pattern: Vec<u8> = (0..PROBE_BYTES).map(|index| (index % 251) as u8).collect();
+    // SAFETY: the outbox is that long, and no wire has it yet.
+    unsafe {
+        ptr::copy_nonoverlapping(pattern.as_ptr(), host.outbox.address() as *mut u8, PROBE_BYTES)
+    };
+
+    let (ends, start) = (Ends { rank, peer: rank }, Instant::now());
+    let keep_waiting = || match start.elapsed() < PATIENCE {
+        true => Ok(()),
+        false => Err(Error::new(
+            ErrorKind::System,
+            format!("a test pattern did not arrive in {PATIENCE:?}"),
+        )),
+    };
+    let near = nic.prepare(ends, &host.outbox, &host.inbox)?;
+    let far = nic
+        .prepare(ends, &gpu, &gpu)
+        .map_err(|error| error.because(Cause::GpudirectRdmaUnavailable))?;
+    let handles = [near.handle(), far.handle()];
+    let (near, far) = thread::scope(|scope| {
+        let far = scope.spawn(|| far.connect(&handles[0], &keep_waiting));
+        (near.connect(&handles[1], &keep_waiting), far.join())
+    });
+    let (mut near, mut far) = (near?, far.map_err(|_| Error::internal("connecting panicked"))??);
+
+    let carry = |from: &mut dyn Wire, to: &mut dyn Wire| {
+        from.put(&Put { note: [0; NOTE_BYTES], from: 0, to: 0, length: PROBE_BYTES })?;
+        let (mut arrived, mut backoff) = (Vec::new(), Backoff::new(true));
+        while arrived.is_empty() {
+            from.poll(&mut Vec::new()).and(to.poll(&mut arrived))?;
+            keep_waiting()?;
+            backoff.pause();
+        }
+        Ok(())
+    };
+    carry(&mut *near, &mut *far).and_then(|()| carry(&mut *far, &mut *near))?;
+    // SAFETY: the inbox is that long, and its only put has arrived.
+    match unsafe { slice::from_raw_parts(host.inbox.address() as *const u8, PROBE_BYTES) }
+        == pattern
+    {
+        true => Ok(()),
+        false => Err(Error::new(ErrorKind::System, "a test pattern came back wrong")),
+    }
+}

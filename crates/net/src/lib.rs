@@ -1,0 +1,28 @@
+//! Links between machines.
+//!
+//! The ranks agree on a [`Fabric`], each starts a [`Network`] on it, and a [`Peer`] is connected
+//! when it is first needed. Its [`Link`] is a set of bounded queues, carried by a bond of wires
+//! that survives the loss of any of them.
+//!
+//! This crate is internal. Its interface changes without notice; use the `allhands` crate.
+
+mod bond;
+mod boxes;
+mod fabric;
+mod gpu_direct;
+mod handshake;
+mod link;
+mod network;
+mod note;
+mod peer;
+mod rail;
+mod route;
+mod tcp;
+
+pub use boxes::Boxes;
+pub use fabric::{Fabric, Port};
+pub use gpu_direct::{PROBE_BYTES, try_gpu_direct};
+pub use link::{DEPTH, Geometry, Link};
+pub use network::{Allocate, Network, Uplink, megabits};
+pub use note::Label;
+pub use peer::Peer;

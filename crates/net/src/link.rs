@@ -1,0 +1,161 @@
+//! Bounded queues to and from one peer. Each channel has `DEPTH` slots in either direction, and a
+//! sender fills a slot only once the receiver has said that it is free.
+
+use allhands_core::Result;
+
+use crate::bond::Bond;
+use crate::note::{Content, Label};
+use crate::rail::{Parcel, nonsense};
+
+/// The messages that a channel holds in each direction. A receiver may keep quiet about one free
+/// slot, so a sender can count on `DEPTH - 1`.
+pub const DEPTH: usize = 4;
+
+/// How a peer's outbox and inbox are divided. All ranks must use the same.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    /// The number of independent queues.
+    pub channels: usize,
+    /// The most bytes in a message.
+    pub capacity: usize,
+}
+
+impl Geometry {
+    /// The size of an outbox or an inbox.
+    pub fn box_bytes(&self) -> usize {
+        self.channels * DEPTH * self.capacity
+    }
+
+    #[inline]
+    fn offset(&self, channel: usize, message: u32) -> usize {
+        (channel * DEPTH + message as usize % DEPTH) * self.capacity
+    }
+}
+
+/// Counts of messages, which wrap.
+#[derive(Clone, Default)]
+struct Channel {
+    sent: u32,
+    /// Of those, how many the peer has done with.
+    credited: u32,
+    consumed: u32,
+    /// What the peer has been told of `consumed`.
+    reported: u32,
+    /// Messages may overtake each other on different rails.
+    arrived: [Option<Label>; DEPTH],
+}
+
+impl Channel {
+    fn credit(&mut self, consumed: u32) -> Result<()> {
+        if consumed.wrapping_sub(self.credited) as i32 > 0 {
+            if self.sent.wrapping_sub(consumed) as usize > DEPTH {
+                return Err(nonsense("consumed what was never sent"));
+            }
+            self.credited = consumed;
+        }
+        Ok(())
+    }
+
+    fn land(&mut self, message: u32, label: Label) -> Result<()> {
+        let is_due = (message.wrapping_sub(self.consumed) as usize) < DEPTH;
+        match &mut self.arrived[message as usize % DEPTH] {
+            slot @ None if is_due => *slot = Some(label),
+            _ => return Err(nonsense("sent a message for which there was no room")),
+        }
+        Ok(())
+    }
+}
+
+/// This rank's end of the channels to one peer. Offsets are in its outbox or inbox for that peer.
+pub struct Link {
+    geometry: Geometry,
+    channels: Vec<Channel>,
+    pub(crate) bond: Bond,
+}
+
+impl Link {
+    pub(crate) fn new(geometry: Geometry) -> Self {
+        let channels = vec![Channel::default(); geometry.channels];
+        Self { geometry, channels, bond: Bond::default() }
+    }
+
+    /// The offset of the slot for the next message, if it is free.
+    #[inline]
+    pub fn vacant(&self, channel: usize) -> Option<usize> {
+        let Channel { sent, credited, .. } = self.channels[channel];
+        ((sent.wrapping_sub(credited) as usize) < DEPTH)
+            .then(|| self.geometry.offset(channel, sent))
+    }
+
+    /// Sends the first `length` bytes of the [`vacant`](Self::vacant) slot.
+    #[inline]
+    pub fn publish(&mut self, channel: usize, label: Label, length: usize) {
+        assert!(length <= self.geometry.capacity);
+        let from = self.vacant(channel).expect("the slot is vacant");
+        let state = &mut self.channels[channel];
+        let (channel, message, consumed) = (channel as u16, state.sent, state.consumed);
+        (state.sent, state.reported) = (message.wrapping_add(1), consumed);
+        let content = Content::Data { channel, message, consumed, label };
+        self.bond.send(Parcel { content, from, to: from, length });
+    }
+
+    /// The offset and label of the message `ahead` places after the next one, if it has come.
+    #[inline]
+    pub fn arrived(&self, channel: usize, ahead: usize) -> Option<(usize, Label)> {
+        let state = &self.channels[channel];
+        let message = state.consumed.wrapping_add(ahead as u32);
+        let label = state.arrived[message as usize % DEPTH].filter(|_| ahead < DEPTH)?;
+        Some((self.geometry.offset(channel, message), label))
+    }
+
+    /// Frees the slot of the next message.
+    #[inline]
+    pub fn release(&mut self, channel: usize) {
+        let state = &mut self.channels[channel];
+        state.arrived[state.consumed as usize % DEPTH].take().expect("the message has come");
+        state.consumed = state.consumed.wrapping_add(1);
+        // Where traffic goes both ways, the next message carries the credit for nothing.
+        if state.consumed.wrapping_sub(state.reported) > 1 {
+            state.reported = state.consumed;
+            let credit = Content::Credit { channel: channel as u16, consumed: state.consumed };
+            self.bond.send(credit.into());
+        }
+    }
+
+    /// How many of this rank's messages the peer has done with.
+    #[inline]
+    pub fn credited(&self, channel: usize) -> u32 {
+        self.channels[channel].credited
+    }
+
+    /// Moves data in both directions, and returns whether a message or a credit has come. It fails
+    /// only if the peer breaks the protocol.
+    #[inline]
+    pub fn poll(&mut self) -> Result<bool> {
+        let mut has_news = false;
+        self.bond.poll(|content| {
+            let (Content::Data { channel, consumed, .. } | Content::Credit { channel, consumed }) =
+                content
+            else {
+                return Ok(());
+            };
+            let state = self.channels.get_mut(usize::from(channel));
+            let state = state.ok_or_else(|| nonsense("named a channel that does not exist"))?;
+            has_news = true;
+            if let Content::Data { message, label, .. } = content {
+                state.land(message, label)?;
+            }
+            state.credit(consumed)
+        })?;
+        Ok(has_news)
+    }
+
+    /// Whether every message has left this rank, or the peer wants no more.
+    #[inline]
+    pub fn is_flushed(&self) -> bool {
+        self.bond.is_over || self.bond.is_flushed()
+    }
+}
+
+#[cfg(test)]
+mod tests;

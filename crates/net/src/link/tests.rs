@@ -1,0 +1,212 @@
+//! Two links over simulated wires that delay, stall and break, on a fake clock.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use allhands_core::Error;
+use allhands_wire::{NOTE_BYTES, Note, Put, Wire};
+use fastrand::Rng;
+
+use super::*;
+use crate::rail::Identity;
+
+const GEOMETRY: Geometry = Geometry { channels: 2, capacity: 64 << 10 };
+const TICK: Duration = Duration::from_millis(20);
+
+/// One word stands for each slot's bytes. Indexed by side, then outbox or inbox, then slot.
+type Boxes = Arc<Mutex<[[[u64; 2 * DEPTH]; 2]; 2]>>;
+
+#[derive(Default)]
+struct Cable {
+    /// By sender.
+    in_flight: [VecDeque<Put>; 2],
+    is_silent: bool,
+    refuses_puts: bool,
+    fails: [bool; 2],
+}
+
+struct FakeWire {
+    side: usize,
+    cable: Arc<Mutex<Cable>>,
+    boxes: Boxes,
+    rng: Rng,
+}
+
+impl Wire for FakeWire {
+    fn put(&mut self, put: &Put) -> Result<()> {
+        let mut cable = self.cable.lock().unwrap();
+        cable.in_flight[self.side].push_back(*put);
+        if cable.refuses_puts { Err(Error::internal("closed")) } else { Ok(()) }
+    }
+
+    fn poll(&mut self, arrived: &mut Vec<Note>) -> Result<()> {
+        let (mut cable, mut boxes) = (self.cable.lock().unwrap(), self.boxes.lock().unwrap());
+        while !cable.is_silent && (cable.refuses_puts || self.rng.u8(..4) > 0) {
+            let Some(put) = cable.in_flight[1 - self.side].pop_front() else { break };
+            // The source is read as late as it may be, and a break may part bytes from their note.
+            if put.length > 0 {
+                boxes[self.side][1][put.to / GEOMETRY.capacity] =
+                    boxes[1 - self.side][0][put.from / GEOMETRY.capacity];
+            }
+            if cable.fails[self.side] && self.rng.bool() {
+                break;
+            }
+            arrived.push(put.note);
+        }
+        if cable.fails[self.side] { Err(Error::internal("cut")) } else { Ok(()) }
+    }
+
+    fn is_flushed(&self) -> bool {
+        true
+    }
+}
+
+struct Pair {
+    links: [Link; 2],
+    boxes: Boxes,
+    cables: Vec<Arc<Mutex<Cable>>>,
+    /// By side and channel: sent, then received.
+    counts: [[[u64; 2]; 2]; 2],
+    rng: Rng,
+}
+
+impl Pair {
+    fn new(seed: u64) -> Self {
+        Self {
+            links: [0, 1].map(|_| Link::new(GEOMETRY)),
+            boxes: Boxes::default(),
+            cables: Vec::new(),
+            counts: Default::default(),
+            rng: Rng::with_seed(seed),
+        }
+    }
+
+    fn connect(&mut self, route: usize, sides: &[usize]) {
+        self.cables.push(Arc::default());
+        let (id, port) = (self.cables.len() as u32, format!("port{route}"));
+        for &side in sides {
+            let (cable, boxes) = (Arc::clone(self.cables.last().unwrap()), Arc::clone(&self.boxes));
+            let wire = FakeWire { side, cable, boxes, rng: self.rng.fork() };
+            let identity = Identity { id, route, port: port.clone(), is_spare: route == 2 };
+            self.links[side].bond.install(identity, Box::new(wire));
+        }
+    }
+
+    /// One side sends, up to `most` messages in all, receives and polls, each maybe.
+    fn step(&mut self, most: u64) {
+        let (side, channel) = (self.rng.usize(..2), self.rng.usize(..2));
+        let (link, [sent, received]) = (&mut self.links[side], &mut self.counts[side][channel]);
+        if let Some(offset) = link.vacant(channel).filter(|_| *sent < most && self.rng.bool()) {
+            *sent += 1;
+            self.boxes.lock().unwrap()[side][0][offset / GEOMETRY.capacity] = *sent;
+            link.publish(channel, Label { number: *sent, ..Label::default() }, GEOMETRY.capacity);
+        }
+        if let Some((offset, label)) = link.arrived(channel, 0).filter(|_| self.rng.bool()) {
+            *received += 1;
+            let word = self.boxes.lock().unwrap()[side][1][offset / GEOMETRY.capacity];
+            assert_eq!((word, label.number), (*received, *received));
+            link.release(channel);
+        }
+        link.poll().unwrap();
+        if self.rng.u8(..4) == 0 {
+            link.bond.tick(TICK);
+        }
+    }
+
+    fn has_received(&self, count: u64) -> bool {
+        self.counts.as_flattened().iter().all(|[_, received]| *received == count)
+    }
+}
+
+#[test]
+fn every_message_arrives_once_and_in_order_whatever_fails() {
+    for seed in 0..2000 {
+        let mut pair = Pair::new(seed);
+        let routes = 1 + seed as usize % 3;
+        (0..routes).for_each(|route| pair.connect(route, &[0, 1]));
+        for _ in 0..3000 {
+            pair.step(200);
+            let (cable, route) = (pair.rng.usize(..pair.cables.len()), pair.rng.usize(..routes));
+            match pair.rng.usize(..400) {
+                0 => pair.cables[cable].lock().unwrap().is_silent = true,
+                side @ 1..3 => pair.cables[cable].lock().unwrap().fails[side - 1] = true,
+                9 => pair.cables[cable].lock().unwrap().refuses_puts = true,
+                side @ 3..5 => pair.connect(route, &[side - 3]),
+                5..9 => pair.connect(route, &[0, 1]),
+                _ => {}
+            }
+        }
+        pair.connect(0, &[0, 1]);
+        let finished = (0..100_000).any(|_| {
+            pair.step(200);
+            pair.has_received(200) && pair.links.iter().all(|link| link.bond.is_delivered())
+        });
+        assert!(finished, "seed {seed}: {:?}", pair.counts);
+    }
+}
+
+#[test]
+fn a_silent_rail_is_dropped_and_named_but_a_frozen_peer_costs_none() {
+    let mut pair = Pair::new(1);
+    (0..2).for_each(|route| pair.connect(route, &[0, 1]));
+    (0..200).for_each(|_| pair.step(u64::MAX));
+    for _ in 0..1000 {
+        pair.links[0].poll().unwrap();
+        pair.links[0].bond.tick(TICK);
+    }
+    (0..2000).for_each(|_| pair.step(u64::MAX));
+    assert!(pair.links.iter().all(|link| link.bond.ports().count() == 2));
+
+    pair.cables[1].lock().unwrap().is_silent = true;
+    (0..4000).for_each(|_| pair.step(u64::MAX));
+    for link in &pair.links {
+        let failed: Vec<_> = link.bond.failovers.iter().map(|(rail, _)| &rail.port).collect();
+        assert_eq!(failed, ["port1"]);
+    }
+}
+
+#[test]
+fn a_spare_rail_carries_no_data_beside_a_working_one() {
+    let mut pair = Pair::new(2);
+    pair.connect(0, &[0, 1]);
+    (0..100).for_each(|_| pair.step(0));
+    pair.connect(2, &[0, 1]);
+    for _ in 0..2000 {
+        pair.step(u64::MAX);
+        let spare = pair.cables[1].lock().unwrap();
+        assert!(spare.in_flight.iter().flatten().all(|put| put.length == 0));
+    }
+}
+
+#[test]
+fn a_wire_that_cannot_send_still_gives_up_what_came_over_it() {
+    let mut pair = Pair::new(3);
+    pair.connect(0, &[0, 1]);
+    (0..100).for_each(|_| pair.step(0));
+    pair.links[1].publish(0, Label::default(), 8);
+    pair.cables[0].lock().unwrap().refuses_puts = true;
+    pair.links[0].publish(0, Label::default(), 8);
+    assert!(!pair.links[0].is_flushed());
+    pair.links[0].poll().unwrap();
+    assert!(pair.links[0].arrived(0, 0).is_some() && !pair.links[0].bond.is_up());
+}
+
+#[test]
+fn junk_from_a_peer_is_an_error_and_never_a_panic() {
+    let mut refused = 0;
+    for seed in 0..2000 {
+        let mut pair = Pair::new(seed);
+        pair.connect(0, &[0]);
+        for _ in 0..4 {
+            let mut note = [0; NOTE_BYTES];
+            [0, 2, 4, 8, 12]
+                .into_iter()
+                .for_each(|at| note[at] = pair.rng.u8(..7) / 2 * pair.rng.u8(..3));
+            let put = Put { note, from: 0, to: 0, length: 0 };
+            pair.cables[0].lock().unwrap().in_flight[1].push_back(put);
+        }
+        refused += usize::from((0..20).any(|_| pair.links[0].poll().is_err()));
+    }
+    assert!(refused > 1000);
+}

@@ -1,0 +1,104 @@
+//! What the two ends of a link say to each other.
+
+use allhands_control::mismatch;
+use allhands_core::{Cause, Disagreement, Error, Result, Signature};
+use allhands_wire::{NOTE_BYTES, Note};
+
+/// What a message says about itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Label {
+    /// The call that it belongs to.
+    pub signature: u64,
+    /// The sender's factor in a scaled sum.
+    pub factor: u64,
+    /// That call's place among the communicator's collectives.
+    pub number: u64,
+}
+
+impl Label {
+    /// Fails unless `theirs`, from `peer`, belongs to the same call as this label of `rank`.
+    #[inline]
+    pub fn verify(&self, rank: usize, peer: usize, theirs: &Label) -> Result<()> {
+        let [own, other] = [self, theirs].map(|label| Signature(label.signature));
+        if self.number != theirs.number {
+            let message = format!(
+                "operation {}: rank {rank} called {own}, but got data of rank {peer}'s operation {}, {other}",
+                self.number, theirs.number
+            );
+            // They fell out of step in the earlier of the two.
+            let number = self.number.min(theirs.number);
+            let disagreement = Disagreement {
+                number,
+                own: (self.number == number).then_some((rank, own)),
+                theirs: (theirs.number == number).then_some((peer, other)),
+            };
+            return Err(Error::invalid_usage(message)
+                .showing(disagreement)
+                .about(peer)
+                .because(Cause::CollectiveMismatch));
+        }
+        if own == other { Ok(()) } else { Err(mismatch(self.number, (rank, own), (peer, other))) }
+    }
+}
+
+/// All counts wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Content {
+    /// Says only what every note says: how many notes have come over its wire. It is not counted
+    /// or acknowledged itself.
+    Ack,
+    /// Asks for an `Ack` at once.
+    Ping,
+    /// A slot has been filled. It carries a `Credit` for the other direction.
+    Data { channel: u16, message: u32, consumed: u32, label: Label },
+    /// The sender has done with this many messages.
+    Credit { channel: u16, consumed: u32 },
+    /// The sender has dropped a wire, over which this many notes had come.
+    Down { wire: u32, received: u32 },
+    /// The sender is about to close all wires.
+    Bye,
+}
+
+pub(crate) fn encode(content: Content, acknowledged: u32) -> Note {
+    let none = Label::default();
+    let (kind, channel, first, second, label) = match content {
+        Content::Ack => (0u16, 0, 0, 0, none),
+        Content::Ping => (1, 0, 0, 0, none),
+        Content::Data { channel, message, consumed, label } => {
+            (2, channel, message, consumed, label)
+        }
+        Content::Credit { channel, consumed } => (3, channel, 0, consumed, none),
+        Content::Down { wire, received } => (4, 0, wire, received, none),
+        Content::Bye => (5, 0, 0, 0, none),
+    };
+    let words = [
+        u64::from(kind) | u64::from(channel) << 16 | u64::from(acknowledged) << 32,
+        u64::from(first) | u64::from(second) << 32,
+        label.signature,
+        label.factor,
+        label.number,
+    ];
+    let mut note = [0; NOTE_BYTES];
+    for (place, word) in note.as_chunks_mut().0.iter_mut().zip(words) {
+        *place = word.to_le_bytes();
+    }
+    note
+}
+
+pub(crate) fn decode(note: &Note) -> Option<(Content, u32)> {
+    let word = |index: usize| u64::from_le_bytes(note.as_chunks().0[index]);
+    let (channel, first, second) = ((word(0) >> 16) as u16, word(1) as u32, (word(1) >> 32) as u32);
+    let content = match word(0) as u16 {
+        0 => Content::Ack,
+        1 => Content::Ping,
+        2 => {
+            let label = Label { signature: word(2), factor: word(3), number: word(4) };
+            Content::Data { channel, message: first, consumed: second, label }
+        }
+        3 => Content::Credit { channel, consumed: second },
+        4 => Content::Down { wire: first, received: second },
+        5 => Content::Bye,
+        _ => return None,
+    };
+    Some((content, (word(0) >> 32) as u32))
+}

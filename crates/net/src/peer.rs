@@ -1,0 +1,232 @@
+//! What a rank keeps for one rank of another machine, and when it connects, warns or gives up.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+
+use allhands_core::{Cause, Error, ErrorKind, Result, lock};
+use allhands_wire::Wire;
+
+use crate::handshake::Hello;
+use crate::rail::Identity;
+use crate::route::{Route, Way};
+use crate::{Boxes, Geometry, Link};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const SLOWEST_RETRY: Duration = Duration::from_secs(4);
+/// For a route that has never worked.
+const SLOWEST_FIRST_TRY: Duration = Duration::from_secs(120);
+/// How long the direct routes get before any other address is tried too.
+const HEAD_START: Duration = Duration::from_millis(500);
+
+/// A link that fails this often is given up, but only once a death would have been announced.
+const STRIKES: usize = 3;
+const VERDICT_WITHIN: Duration = Duration::from_secs(3);
+const WORTH_A_WARNING: Duration = Duration::from_secs(10);
+/// How long data may still be on its way from a rank that is gone.
+const LAST_WORDS: Duration = Duration::from_millis(400);
+
+/// The name of a port, and a new wire through it.
+pub(crate) type Made = (String, Box<dyn Wire>);
+
+/// A rank of another machine.
+pub struct Peer {
+    pub(crate) rank: usize,
+    pub(crate) boxes: Boxes,
+    pub(crate) routes: Vec<Route>,
+    link: Mutex<Link>,
+    /// Locked before `link`.
+    tending: Mutex<Tending>,
+    is_lost: AtomicBool,
+}
+
+#[derive(Default)]
+struct Tending {
+    attempts: Vec<Attempts>,
+    last_wire: u32,
+    /// How long no rail has been up, the link has been in trouble, and the peer has been gone.
+    down: Duration,
+    troubled: Duration,
+    gone: Duration,
+    is_needed: bool,
+    has_warned: bool,
+}
+
+/// The attempts to make a wire on one route.
+#[derive(Clone, Default)]
+struct Attempts {
+    under_way: usize,
+    last_wire: u32,
+    has_worked: bool,
+    pause: Duration,
+    pause_left: Duration,
+}
+
+/// What the network must do about a peer.
+#[derive(Default)]
+pub(crate) struct Chores {
+    pub(crate) failovers: Vec<(Identity, Error)>,
+    pub(crate) warning: Option<Error>,
+    pub(crate) failure: Option<Error>,
+}
+
+impl Peer {
+    pub(crate) fn new(rank: usize, boxes: Boxes, routes: Vec<Route>, geometry: Geometry) -> Self {
+        let tending =
+            Tending { attempts: vec![Attempts::default(); routes.len()], ..Tending::default() };
+        let (link, tending) = (Mutex::new(Link::new(geometry)), Mutex::new(tending));
+        Self { rank, boxes, routes, link, tending, is_lost: AtomicBool::new(false) }
+    }
+
+    /// Its rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The memory that the link's offsets refer to.
+    #[inline]
+    pub fn boxes(&self) -> &Boxes {
+        &self.boxes
+    }
+
+    /// The link. Hold it briefly: the network's thread needs it too.
+    #[inline]
+    pub fn link(&self) -> MutexGuard<'_, Link> {
+        lock(&self.link)
+    }
+
+    /// Whether the peer is gone and all that it sent has come.
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        self.is_lost.load(Ordering::Acquire)
+    }
+
+    /// Starts an attempt on up to `most` routes that need a wire, and returns what to ask for.
+    pub(crate) fn dials(&self, own_rank: usize, most: usize) -> Vec<Hello> {
+        let (tending, link) = (&mut *lock(&self.tending), self.link());
+        let mut hellos = Vec::new();
+        for (route, attempts) in tending.attempts.iter_mut().enumerate() {
+            let Route { way, is_spare } = &self.routes[route];
+            let is_last_resort =
+                *is_spare && matches!(way, Way::Tcp(_)) && route + 1 == self.routes.len();
+            let is_due = attempts.under_way == 0
+                && attempts.pause_left.is_zero()
+                && link.bond.wire_on(route).is_none()
+                && (!is_last_resort || tending.down.max(link.bond.silence) >= HEAD_START);
+            if is_due && !link.bond.is_over && hellos.len() < most {
+                attempts.under_way += 1;
+                tending.last_wire += 1;
+                let wire =
+                    if own_rank < self.rank { tending.last_wire } else { attempts.last_wire };
+                hellos.push(Hello { rank: own_rank, route, wire });
+            }
+        }
+        hellos
+    }
+
+    /// Starts the attempt that the peer asks for and returns the wire's id, or refuses.
+    pub(crate) fn answer(&self, own_rank: usize, hello: &Hello) -> Option<u32> {
+        let tending = &mut *lock(&self.tending);
+        let attempts = tending.attempts.get_mut(hello.route)?;
+        if own_rank > self.rank {
+            attempts.under_way += 1;
+            return Some(hello.wire);
+        }
+        let is_news_to_peer = |wire| wire > hello.wire;
+        if attempts.under_way > 0
+            || self.link().bond.wire_on(hello.route).is_some_and(is_news_to_peer)
+        {
+            return None;
+        }
+        attempts.under_way += 1;
+        tending.last_wire += 1;
+        Some(tending.last_wire)
+    }
+
+    /// Ends an attempt on `route`, which may have been refused, or have got as far as an id.
+    pub(crate) fn conclude(&self, route: usize, id: Option<u32>, outcome: Result<Option<Made>>) {
+        let (tending, bond) = (&mut *lock(&self.tending), &mut self.link().bond);
+        let attempts = &mut tending.attempts[route];
+        attempts.under_way -= 1;
+        attempts.last_wire = attempts.last_wire.max(id.unwrap_or(0));
+        let slowest = if attempts.has_worked { SLOWEST_RETRY } else { SLOWEST_FIRST_TRY };
+        attempts.pause = (2 * attempts.pause)
+            .clamp(FIRST_RETRY, if bond.is_up() { slowest } else { SLOWEST_RETRY });
+        attempts.pause_left = attempts.pause;
+        match (outcome, id) {
+            (Ok(Some((port, wire))), Some(id)) => {
+                bond.install(
+                    Identity { id, route, port, is_spare: self.routes[route].is_spare },
+                    wire,
+                );
+            }
+            (Err(error), _) if !bond.is_up() => {
+                // A port that is down may come back.
+                bond.strikes += usize::from(error.cause() != Some(Cause::RdmaLinkFlapping));
+                bond.outage.get_or_insert(error);
+            }
+            _ => {}
+        }
+    }
+
+    /// Lets `elapsed` pass. A peer that lives may leave data unacknowledged for `patience`.
+    pub(crate) fn tick(
+        &self,
+        elapsed: Duration,
+        is_gone: bool,
+        patience: Option<Duration>,
+    ) -> Chores {
+        let (tending, mut link) = (&mut *lock(&self.tending), self.link());
+        let polled = link.poll();
+        let bond = &mut link.bond;
+        bond.tick(elapsed);
+        let grow =
+            |time: Duration, holds: bool| if holds { time + elapsed } else { Duration::ZERO };
+        tending.down = grow(tending.down, !bond.is_up());
+        // An outage counts against a link only from when data waits for it, and is looked into then.
+        let was_needed = std::mem::replace(&mut tending.is_needed, !bond.is_delivered());
+        if !was_needed && !bond.is_up() {
+            bond.strikes = 0;
+            if tending.is_needed {
+                tending
+                    .attempts
+                    .iter_mut()
+                    .for_each(|each| (each.pause, each.pause_left) = Default::default());
+            }
+        }
+        tending.troubled = grow(tending.troubled, tending.is_needed && bond.outage.is_some());
+        tending.gone = grow(tending.gone, is_gone);
+        for (route, attempts) in tending.attempts.iter_mut().enumerate() {
+            attempts.pause_left = attempts.pause_left.saturating_sub(elapsed);
+            if bond.is_proven(route) {
+                (attempts.has_worked, attempts.pause) = (true, Duration::ZERO);
+            }
+        }
+
+        if is_gone && (bond.is_over || bond.ports().next().is_none() || tending.gone >= LAST_WORDS)
+        {
+            // Release: whoever sees this also sees the last messages.
+            self.is_lost.store(true, Ordering::Release);
+        }
+        if is_gone || bond.is_over {
+            return Chores::default();
+        }
+        let trouble = || {
+            bond.outage.clone().unwrap_or_else(|| {
+                let message =
+                    format!("nothing has been acknowledged for {} s", bond.silence.as_secs());
+                let silent = Error::new(ErrorKind::Remote, message);
+                bond.ports().next().map_or(silent.clone(), |rail| silent.on_link(&rail.port))
+            })
+        };
+        let is_hopeless = (bond.strikes >= STRIKES && tending.troubled >= VERDICT_WITHIN)
+            || patience.is_some_and(|patience| bond.silence >= patience + VERDICT_WITHIN);
+        let warns = bond.silence >= WORTH_A_WARNING && bond.outage.is_some() && !tending.has_warned;
+        tending.has_warned |= warns;
+        Chores {
+            warning: warns.then(trouble),
+            failure: polled.err().or_else(|| is_hopeless.then(trouble)),
+            failovers: std::mem::take(&mut bond.failovers),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! One wire of a bond, and the record of what has gone over it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use allhands_core::{Error, ErrorKind, Result};
+use allhands_wire::{Put, Wire};
+
+use crate::note::{Content, encode};
+
+/// A note, and the bytes that go with it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Parcel {
+    pub(crate) content: Content,
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) length: usize,
+}
+
+impl From<Content> for Parcel {
+    fn from(content: Content) -> Self {
+        Self { content, from: 0, to: 0, length: 0 }
+    }
+}
+
+impl Parcel {
+    pub(crate) fn is_data(&self) -> bool {
+        matches!(self.content, Content::Data { .. })
+    }
+}
+
+/// The parcels that were put on a wire and that the peer has not acknowledged.
+#[derive(Default)]
+pub(crate) struct Log {
+    pub(crate) parcels: VecDeque<Parcel>,
+    /// How many came before them.
+    pub(crate) acknowledged: u32,
+    pub(crate) bytes: usize,
+}
+
+impl Log {
+    /// Forgets all up to the `count`th parcel, and returns whether there was data among them.
+    pub(crate) fn acknowledge(&mut self, count: u32) -> Result<bool> {
+        let fresh = count.wrapping_sub(self.acknowledged) as usize;
+        if fresh > self.parcels.len() {
+            return Err(nonsense("acknowledged what was never sent"));
+        }
+        self.acknowledged = count;
+        Ok(self.parcels.drain(..fresh).fold(false, |any_data, parcel| {
+            self.bytes -= parcel.length;
+            any_data | parcel.is_data()
+        }))
+    }
+}
+
+#[cold]
+pub(crate) fn nonsense(what: &str) -> Error {
+    Error::new(ErrorKind::Remote, format!("the peer {what}"))
+}
+
+/// What both ends agreed on when they made a wire, and what this end calls it.
+#[derive(Clone, Debug)]
+pub(crate) struct Identity {
+    /// Never used twice between two ranks.
+    pub(crate) id: u32,
+    pub(crate) route: usize,
+    pub(crate) port: String,
+    /// Carries data only while no other rail can.
+    pub(crate) is_spare: bool,
+}
+
+pub(crate) struct Rail {
+    pub(crate) identity: Identity,
+    pub(crate) wire: Box<dyn Wire>,
+    pub(crate) log: Log,
+    /// The notes that have come, and how many of them the peer has been told of.
+    pub(crate) received: u32,
+    reported: u32,
+    /// Why it can no longer send. It is polled once more, as a peer that is gone cannot send again
+    /// what the wire still holds.
+    pub(crate) failure: Option<Error>,
+    /// Whether a note has made the round trip.
+    pub(crate) is_proven: bool,
+    /// How long the oldest parcel has waited, and in how many ticks another rail worked meanwhile.
+    pub(crate) stalled: Duration,
+    pub(crate) outlived: usize,
+    /// `log.acknowledged` at the last tick.
+    last_seen: u32,
+}
+
+impl Rail {
+    pub(crate) fn new(identity: Identity, wire: Box<dyn Wire>) -> Self {
+        Self {
+            identity,
+            wire,
+            log: Log::default(),
+            received: 0,
+            reported: 0,
+            failure: None,
+            is_proven: false,
+            stalled: Duration::ZERO,
+            outlived: 0,
+            last_seen: 0,
+        }
+    }
+
+    pub(crate) fn put(&mut self, parcel: Parcel) {
+        let Parcel { content, from, to, length } = parcel;
+        if content != Content::Ack {
+            self.log.parcels.push_back(parcel);
+            self.log.bytes += length;
+        }
+        self.reported = self.received;
+        if self.failure.is_none() {
+            self.failure = self
+                .wire
+                .put(&Put { note: encode(content, self.received), from, to, length })
+                .err();
+        }
+    }
+
+    /// Tells the peer of the notes that it does not know have come.
+    pub(crate) fn acknowledge(&mut self) {
+        if self.reported != self.received {
+            self.put(Content::Ack.into());
+        }
+    }
+
+    /// Whether all data has left this rank.
+    #[inline]
+    pub(crate) fn is_flushed(&self) -> bool {
+        (self.failure.is_none() && self.wire.is_flushed())
+            || !self.log.parcels.iter().any(Parcel::is_data)
+    }
+
+    /// Lets `elapsed` pass, and returns whether anything was acknowledged since the last time.
+    pub(crate) fn age(&mut self, elapsed: Duration) -> bool {
+        let last_seen = std::mem::replace(&mut self.last_seen, self.log.acknowledged);
+        let has_worked = last_seen != self.last_seen;
+        if has_worked || self.log.parcels.is_empty() {
+            (self.stalled, self.outlived) = (Duration::ZERO, 0);
+        } else {
+            self.stalled += elapsed;
+        }
+        has_worked
+    }
+}

@@ -1,0 +1,242 @@
+//! A wire over a TCP connection. Each put is a header and then its bytes, which the receiver
+//! reads straight into its inbox.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
+use std::{ptr, slice};
+
+use allhands_core::{Error, Result};
+use allhands_wire::{NOTE_BYTES, Note, Put, Window, Wire};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
+
+use crate::rail::nonsense;
+
+/// The note, then the offset and the length as 32-bit numbers.
+const HEADER_BYTES: usize = NOTE_BYTES + 8;
+
+/// Reads go through a buffer of this size, so that a small message takes one system call.
+const BUFFER_BYTES: usize = 4 << 10;
+
+struct Outgoing {
+    header: [u8; HEADER_BYTES],
+    address: usize,
+    length: usize,
+    /// Of header and bytes together.
+    written: usize,
+}
+
+/// The rest of a put whose header has come.
+struct Incoming {
+    note: Note,
+    address: usize,
+    length: usize,
+}
+
+pub(crate) struct TcpWire {
+    stream: TcpStream,
+    outbox: Window,
+    inbox: Window,
+    queue: VecDeque<Outgoing>,
+    /// The bytes put since the kernel was last seen to have sent all.
+    unchecked: Cell<usize>,
+    incoming: Option<Incoming>,
+    buffer: Box<[u8; BUFFER_BYTES]>,
+    buffered: usize,
+}
+
+impl TcpWire {
+    pub(crate) fn new(stream: TcpStream, outbox: &Window, inbox: &Window) -> Result<Self> {
+        for window in [outbox, inbox] {
+            assert!(!window.is_on_gpu() && u32::try_from(window.length()).is_ok());
+        }
+        let prepared = stream.set_nonblocking(true).and_then(|()| stream.set_nodelay(true));
+        prepared.map_err(|error| Error::system("set up a socket", error))?;
+        Ok(Self {
+            stream,
+            outbox: outbox.clone(),
+            inbox: inbox.clone(),
+            queue: VecDeque::new(),
+            unchecked: Cell::new(0),
+            incoming: None,
+            buffer: Box::new([0; BUFFER_BYTES]),
+            buffered: 0,
+        })
+    }
+
+    fn write(&mut self) -> Result<()> {
+        while let Some(next) = self.queue.front_mut() {
+            // SAFETY: the bytes are inside the outbox, and their owner leaves them alone for now.
+            let bytes = unsafe { slice::from_raw_parts(next.address as *const u8, next.length) };
+            let parts = [
+                IoSlice::new(&next.header[next.written.min(HEADER_BYTES)..]),
+                IoSlice::new(&bytes[next.written.saturating_sub(HEADER_BYTES)..]),
+            ];
+            // NOSIGNAL: the program that we are a guest in may not ignore SIGPIPE.
+            let (mut control, flags) = (SendAncillaryBuffer::default(), SendFlags::NOSIGNAL);
+            match rustix::net::sendmsg(&self.stream, &parts, &mut control, flags) {
+                Ok(written) => next.written += written,
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(error) => return Err(Error::system("send", error)),
+            }
+            if next.written < HEADER_BYTES + next.length {
+                break;
+            }
+            self.queue.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Reads once, and returns whether more may be waiting.
+    fn read(&mut self, arrived: &mut Vec<Note>) -> Result<bool> {
+        let room = &mut self.buffer[self.buffered..];
+        let (wanted, direct) = (room.len(), self.incoming.as_ref().map_or(0, |rest| rest.length));
+        let outcome = match &self.incoming {
+            None => rustix::net::recv(&self.stream, room, RecvFlags::empty()).map(|(read, _)| read),
+            Some(rest) => {
+                // SAFETY: the range is inside the inbox, in a slot that is the peer's to fill.
+                let rest = unsafe { slice::from_raw_parts_mut(rest.address as *mut u8, direct) };
+                rustix::io::readv(&self.stream, &mut [IoSliceMut::new(rest), IoSliceMut::new(room)])
+            }
+        };
+        let read = match outcome {
+            Ok(0) => return Err(Error::system("receive", io::ErrorKind::ConnectionReset)),
+            Ok(read) => read,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
+            Err(error) => return Err(Error::system("receive", error)),
+        };
+        self.advance(read.min(direct), arrived);
+        self.buffered += read.saturating_sub(direct);
+        self.unpack(arrived).map(|()| read == direct + wanted)
+    }
+
+    /// Notes that `bytes` more of the incoming put are in the inbox.
+    fn advance(&mut self, bytes: usize, arrived: &mut Vec<Note>) {
+        if let Some(rest) = &mut self.incoming {
+            (rest.address, rest.length) = (rest.address + bytes, rest.length - bytes);
+        }
+        arrived.extend(self.incoming.take_if(|rest| rest.length == 0).map(|whole| whole.note));
+    }
+
+    /// Empties the buffer but for a part of a header.
+    fn unpack(&mut self, arrived: &mut Vec<Note>) -> Result<()> {
+        let mut at = 0;
+        while self.buffered - at >= HEADER_BYTES {
+            let (note, rest) = self.buffer[at..].split_first_chunk().expect("a header is there");
+            let [to, length] =
+                [0, 1].map(|index| u32::from_le_bytes(rest.as_chunks().0[index]) as usize);
+            let address = self.inbox.locate(to, length);
+            let address = address.ok_or_else(|| nonsense("put bytes outside its window"))?;
+            self.incoming = Some(Incoming { note: *note, address, length });
+            at += HEADER_BYTES;
+            let bytes = length.min(self.buffered - at);
+            // SAFETY: as in `read`.
+            unsafe {
+                ptr::copy_nonoverlapping(self.buffer[at..].as_ptr(), address as *mut u8, bytes)
+            };
+            self.advance(bytes, arrived);
+            at += bytes;
+        }
+        self.buffer.copy_within(at..self.buffered, 0);
+        self.buffered -= at;
+        Ok(())
+    }
+}
+
+impl Wire for TcpWire {
+    fn put(&mut self, &Put { note, from, to, length }: &Put) -> Result<()> {
+        let address = self.outbox.locate(from, length);
+        let address = address.ok_or_else(|| Error::internal("a put lies outside its outbox"))?;
+        let mut header = [0; HEADER_BYTES];
+        header[..NOTE_BYTES].copy_from_slice(&note);
+        let numbers = [to, length].map(|number| u32::try_from(number).unwrap_or(u32::MAX));
+        header[NOTE_BYTES..].copy_from_slice(numbers.map(u32::to_le_bytes).as_flattened());
+        *self.unchecked.get_mut() += length;
+        self.queue.push_back(Outgoing { header, address, length, written: 0 });
+        self.write()
+    }
+
+    fn poll(&mut self, arrived: &mut Vec<Note>) -> Result<()> {
+        while self.read(arrived)? {}
+        self.write()
+    }
+
+    /// If the process exits, anything that then arrives resets the connection, and the kernel drops
+    /// what it has yet to send. It sends a few small messages at once, so those need no system call.
+    fn is_flushed(&self) -> bool {
+        const SIOCOUTQNSD: libc::Ioctl = 0x894b;
+        let mut unsent = 0;
+        if self.queue.is_empty() && self.unchecked.get() > BUFFER_BYTES {
+            // SAFETY: this request writes one int. If it fails, nothing will be sent anyway.
+            unsafe { libc::ioctl(self.stream.as_raw_fd(), SIOCOUTQNSD, &mut unsent) };
+            self.unchecked.set(if unsent == 0 { 0 } else { self.unchecked.get() });
+        }
+        self.queue.is_empty() && unsent == 0
+    }
+}
+
+impl Drop for TcpWire {
+    /// A forked child may hold the socket too, and then closing alone would tell the peer nothing.
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use allhands_wire::{Ends, Half, Nic, NicFacts, contract};
+
+    use super::*;
+
+    /// Stands in for the door, which otherwise makes the connection.
+    struct Loopback(NicFacts);
+
+    struct Listening(TcpListener, Ends, Window, Window);
+
+    impl Nic for Loopback {
+        fn facts(&self) -> &NicFacts {
+            &self.0
+        }
+
+        fn is_up(&self) -> bool {
+            true
+        }
+
+        fn prepare(&self, ends: Ends, outbox: &Window, inbox: &Window) -> Result<Box<dyn Half>> {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            Ok(Box::new(Listening(listener, ends, outbox.clone(), inbox.clone())))
+        }
+    }
+
+    impl Half for Listening {
+        fn handle(&self) -> Vec<u8> {
+            self.0.local_addr().unwrap().port().to_le_bytes().into()
+        }
+
+        fn connect(
+            self: Box<Self>,
+            handle: &[u8],
+            _: &dyn Fn() -> Result<()>,
+        ) -> Result<Box<dyn Wire>> {
+            let Self(listener, ends, outbox, inbox) = *self;
+            let port = u16::from_le_bytes(handle.try_into().map_err(|_| nonsense("sent no port"))?);
+            let stream = match ends.rank < ends.peer {
+                true => listener.accept().map(|(stream, _)| stream),
+                false => TcpStream::connect(("127.0.0.1", port)),
+            };
+            Ok(Box::new(TcpWire::new(stream.unwrap(), &outbox, &inbox)?))
+        }
+    }
+
+    #[test]
+    fn the_contract_holds() {
+        let [device, label, fabric] = ["lo", "lo", "Socket"].map(String::from);
+        let nic = Loopback(NicFacts { device, label, fabric, megabits: None, reaches_gpus: false });
+        contract::run(&nic, &nic);
+    }
+}

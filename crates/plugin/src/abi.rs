@@ -1,0 +1,349 @@
+//! The table that a plugin exports, behind one interface for all its versions.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{self, null_mut};
+
+use allhands_core::Result;
+use libloading::Library;
+
+use crate::logger::{self, Logger};
+use crate::unfit;
+
+pub(crate) type Pointer = *mut c_void;
+type Out = *mut Pointer;
+type Close = unsafe extern "C" fn(Pointer) -> c_int;
+type Profiler = extern "C" fn(Out, c_int, Pointer, i64, Pointer) -> c_int;
+
+pub(crate) const HOST_MEMORY: c_int = 1;
+pub(crate) const GPU_MEMORY: c_int = 2;
+pub(crate) const DMA_BUF: c_int = 4;
+/// Version 8 counts bytes in an `int`.
+const LONGEST_MESSAGE: usize = 1 << 30;
+
+/// What a listener gives its peer. `connect` keeps its state in it, so it must not move meanwhile.
+#[repr(C, align(8))]
+#[derive(Clone, Copy)]
+pub(crate) struct Ticket(pub(crate) [u8; 128]);
+
+/// The entries that all versions have, in the same order. A union holds the signature of each
+/// version that changed it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Table {
+    name: *const c_char,
+    init: Init,
+    devices: unsafe extern "C" fn(*mut c_int) -> c_int,
+    properties: unsafe extern "C" fn(c_int, *mut RawProperties) -> c_int,
+    listen: Listen,
+    connect: Connect,
+    pub(crate) accept: unsafe extern "C" fn(Pointer, Out, Out) -> c_int,
+    pub(crate) register: unsafe extern "C" fn(Pointer, usize, usize, c_int, Out) -> c_int,
+    pub(crate) register_dma_buf:
+        Option<unsafe extern "C" fn(Pointer, usize, usize, c_int, u64, c_int, Out) -> c_int>,
+    pub(crate) deregister: unsafe extern "C" fn(Pointer, Pointer) -> c_int,
+    send: Send,
+    receive: Receive,
+    pub(crate) flush:
+        Option<unsafe extern "C" fn(Pointer, c_int, *mut usize, *mut c_int, Out, Out) -> c_int>,
+    pub(crate) test: unsafe extern "C" fn(Pointer, *mut c_int, *mut c_int) -> c_int,
+    pub(crate) close_sender: Close,
+    pub(crate) close_receiver: Close,
+    pub(crate) close_listener: Close,
+}
+
+const ENTRIES: usize = size_of::<Table>() / size_of::<usize>();
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Init {
+    v8: unsafe extern "C" fn(Logger) -> c_int,
+    v10: unsafe extern "C" fn(Logger, Profiler) -> c_int,
+    v11: unsafe extern "C" fn(Out, u64, *mut c_int, Logger, Profiler) -> c_int,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Listen {
+    v8: unsafe extern "C" fn(c_int, *mut Ticket, Out) -> c_int,
+    v11: unsafe extern "C" fn(Pointer, c_int, *mut Ticket, Out) -> c_int,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Connect {
+    v8: unsafe extern "C" fn(c_int, *mut Ticket, Out, Out) -> c_int,
+    v10: unsafe extern "C" fn(c_int, *mut c_int, *mut Ticket, Out, Out) -> c_int,
+    v11: unsafe extern "C" fn(Pointer, c_int, *mut Ticket, Out, Out) -> c_int,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Send {
+    v8: unsafe extern "C" fn(Pointer, usize, c_int, c_int, Pointer, Out) -> c_int,
+    v9: unsafe extern "C" fn(Pointer, usize, usize, c_int, Pointer, Out) -> c_int,
+    v10: unsafe extern "C" fn(Pointer, usize, usize, c_int, Pointer, Pointer, Out) -> c_int,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+union Receive {
+    v8: unsafe extern "C" fn(Pointer, c_int, *mut usize, *mut c_int, *mut c_int, Out, Out) -> c_int,
+    v9: unsafe extern "C" fn(Pointer, c_int, *mut usize, *mut usize, *mut c_int, Out, Out) -> c_int,
+    v10: unsafe extern "C" fn(
+        Pointer,
+        c_int,
+        *mut usize,
+        *mut usize,
+        *mut c_int,
+        Out,
+        Out,
+        Out,
+    ) -> c_int,
+}
+
+/// `FLUSH` is 1 from version 9, which added that field; `PARTS` is a merged device's most parts.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct PropertiesOf<const FLUSH: usize, const PARTS: usize> {
+    name: *const c_char,
+    _path_and_guid: [u64; 2],
+    memory_kinds: c_int,
+    _is_registration_global: c_int,
+    force_flush: [c_int; FLUSH],
+    megabits: c_int,
+    _port_latency_and_limits: [c_int; 4],
+    offload: c_int,
+    _offload_version: c_int,
+    _part_count: c_int,
+    _parts: [c_int; PARTS],
+    /// Version 8 ends before the parts, which leaves this zero.
+    longest_message: usize,
+}
+
+#[repr(C)]
+union RawProperties {
+    v8: PropertiesOf<0, 4>,
+    v9: PropertiesOf<1, 4>,
+    v12: PropertiesOf<1, 8>,
+    room: [u8; 512],
+}
+
+#[derive(Clone)]
+pub(crate) struct Properties {
+    pub(crate) name: String,
+    pub(crate) memory_kinds: c_int,
+    pub(crate) always_flushes: bool,
+    pub(crate) megabits: Option<u64>,
+    /// Whether NCCL's kernels must take part in its transfers.
+    pub(crate) needs_offload: bool,
+    pub(crate) longest_message: u32,
+}
+
+impl<const FLUSH: usize, const PARTS: usize> PropertiesOf<FLUSH, PARTS> {
+    /// # Safety
+    /// The name is null or a C string.
+    unsafe fn read(&self) -> Properties {
+        let longest =
+            Some(self.longest_message).filter(|bytes| (1..LONGEST_MESSAGE).contains(bytes));
+        Properties {
+            // SAFETY: the caller's promise.
+            name: unsafe { text(self.name) },
+            memory_kinds: self.memory_kinds,
+            always_flushes: self.force_flush.iter().any(|&flag| flag != 0),
+            megabits: self.megabits.try_into().ok().filter(|&speed| speed > 0),
+            needs_offload: self.offload != 0,
+            longest_message: longest.unwrap_or(LONGEST_MESSAGE) as u32,
+        }
+    }
+}
+
+/// # Safety
+/// `name` is null or a C string.
+unsafe fn text(name: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    name.map_or("unnamed".into(), |name| name.to_string_lossy().into_owned())
+}
+
+extern "C" fn ignore_event(_: Out, _: c_int, _: Pointer, _: i64, _: Pointer) -> c_int {
+    0
+}
+
+/// A configuration holds a traffic class alone, and -1 leaves that to the plugin, which may keep it.
+fn configuration() -> *mut c_int {
+    static UNSET: std::sync::atomic::AtomicI32 = std::sync::atomic::AtomicI32::new(-1);
+    UNSET.as_ptr()
+}
+
+/// A loaded plugin. It is never unloaded, since it may have threads and exit handlers.
+pub(crate) struct Plugin {
+    pub(crate) name: String,
+    pub(crate) version: u32,
+    pub(crate) table: &'static Table,
+    context: Pointer,
+}
+
+// SAFETY: NCCL calls a plugin from many threads too; each connection stays with one at a time.
+unsafe impl std::marker::Send for Plugin {}
+// SAFETY: as above.
+unsafe impl Sync for Plugin {}
+
+impl Plugin {
+    /// The newest table that `library` exports.
+    pub(crate) fn find(library: Library) -> Result<Self> {
+        let library = std::mem::ManuallyDrop::new(library);
+        let table = |version| {
+            // SAFETY: the symbol is a table of at least these entries.
+            let symbol = unsafe {
+                library.get::<*const [usize; ENTRIES]>(format!("ncclNetPlugin_v{version}"))
+            };
+            Some((version, *symbol.ok()?))
+        };
+        let (version, entries) = (8..=12)
+            .rev()
+            .find_map(table)
+            .ok_or_else(|| unfit("it exports none of ncclNetPlugin_v8 to ncclNetPlugin_v12"))?;
+        let optional =
+            [std::mem::offset_of!(Table, register_dma_buf), std::mem::offset_of!(Table, flush)];
+        let is_missing = |(index, &entry): (usize, &usize)| {
+            entry == 0 && !optional.contains(&(index * size_of::<usize>()))
+        };
+        // SAFETY: the library stays loaded, and only optional entries are null in a `Table`.
+        unsafe {
+            if (*entries).iter().enumerate().any(is_missing) {
+                return Err(unfit(format!("its ncclNetPlugin_v{version} lacks a function")));
+            }
+            let table = &*entries.cast::<Table>();
+            Ok(Self { name: text(table.name), version, table, context: null_mut() })
+        }
+    }
+
+    /// The same for a plugin that was loaded under two names.
+    pub(crate) fn identity(&self) -> usize {
+        ptr::from_ref(self.table) as usize
+    }
+
+    /// Judges one of NCCL's result codes. An error quotes the plugin's own warning.
+    #[inline]
+    pub(crate) fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 { Ok(()) } else { Err(self.failure(function, status)) }
+    }
+
+    #[cold]
+    fn failure(&self, function: &str, status: c_int) -> allhands_core::Error {
+        const CODES: [&str; 6] = [
+            "ncclUnhandledCudaError",
+            "ncclSystemError",
+            "ncclInternalError",
+            "ncclInvalidArgument",
+            "ncclInvalidUsage",
+            "ncclRemoteError",
+        ];
+        let code = CODES.get((status as usize).wrapping_sub(1));
+        let code = code.map_or_else(|| status.to_string(), ToString::to_string);
+        let said = logger::take_warning().map_or(String::new(), |text| format!(": {text}"));
+        unfit(format!("{function} of the plugin {} returned {code}{said}", self.name))
+    }
+
+    /// Starts the plugin, and describes its devices.
+    pub(crate) fn start(&mut self) -> Result<Vec<Properties>> {
+        let (init, log, mut count) = (self.table.init, logger::log as Logger, 0);
+        // SAFETY: here and below, the signature is the version's and the pointers are to live values.
+        let status = unsafe {
+            match self.version {
+                ..10 => (init.v8)(log),
+                10 => (init.v10)(log, ignore_event),
+                _ => (init.v11)(&mut self.context, 0, configuration(), log, ignore_event),
+            }
+        };
+        self.check("init", status)?;
+        // SAFETY: as above.
+        self.check("devices", unsafe { (self.table.devices)(&mut count) })?;
+        // SAFETY: as above. The plugin fills in its version's part of the union.
+        let describe = |device| unsafe {
+            let mut raw = RawProperties { room: [0; _] };
+            self.check("getProperties", (self.table.properties)(device, &mut raw))?;
+            Ok(match self.version {
+                8 => raw.v8.read(),
+                ..12 => raw.v9.read(),
+                _ => raw.v12.read(),
+            })
+        };
+        (0..count).map(describe).collect()
+    }
+
+    pub(crate) fn listen(&self, device: c_int, ticket: &mut Ticket) -> Result<Pointer> {
+        let (listen, mut listener) = (self.table.listen, null_mut());
+        // SAFETY: as in `start`.
+        let status = unsafe {
+            match self.version {
+                ..11 => (listen.v8)(device, ticket, &mut listener),
+                _ => (listen.v11)(self.context, device, ticket, &mut listener),
+            }
+        };
+        self.check("listen", status).map(|()| listener)
+    }
+
+    /// Null means "call again".
+    pub(crate) fn connect(&self, device: c_int, ticket: &mut Ticket) -> Result<Pointer> {
+        let (connect, mut comm, offload) = (self.table.connect, null_mut(), &mut null_mut());
+        // SAFETY: as in `start`.
+        let status = unsafe {
+            match self.version {
+                ..10 => (connect.v8)(device, ticket, &mut comm, offload),
+                10 => (connect.v10)(device, configuration(), ticket, &mut comm, offload),
+                _ => (connect.v11)(self.context, device, ticket, &mut comm, offload),
+            }
+        };
+        self.check("connect", status).map(|()| comm)
+    }
+
+    /// Null means "call again".
+    ///
+    /// # Safety
+    /// `comm` is a sender, and `key` its registration of the bytes.
+    pub(crate) unsafe fn send(
+        &self,
+        comm: Pointer,
+        key: Pointer,
+        address: usize,
+        length: usize,
+    ) -> Result<Pointer> {
+        let (send, mut request) = (self.table.send, null_mut());
+        // SAFETY: as in `start`, and the caller's promise.
+        let status = unsafe {
+            match self.version {
+                8 => (send.v8)(comm, address, length as c_int, 0, key, &mut request),
+                9 => (send.v9)(comm, address, length, 0, key, &mut request),
+                _ => (send.v10)(comm, address, length, 0, key, null_mut(), &mut request),
+            }
+        };
+        self.check("isend", status).map(|()| request)
+    }
+
+    /// Null means "call again".
+    ///
+    /// # Safety
+    /// `comm` is a receiver, and `key` its registration of the bytes.
+    pub(crate) unsafe fn receive(
+        &self,
+        comm: Pointer,
+        mut key: Pointer,
+        mut address: usize,
+        mut length: usize,
+    ) -> Result<Pointer> {
+        let (receive, mut request) = (self.table.receive, null_mut());
+        let (at, tag, key) = (&mut address, &mut 0, &mut key);
+        // SAFETY: as in `start`, and the caller's promise.
+        let status = unsafe {
+            match self.version {
+                8 => (receive.v8)(comm, 1, at, &mut (length as c_int), tag, key, &mut request),
+                9 => (receive.v9)(comm, 1, at, &mut length, tag, key, &mut request),
+                _ => {
+                    (receive.v10)(comm, 1, at, &mut length, tag, key, &mut null_mut(), &mut request)
+                }
+            }
+        };
+        self.check("irecv", status).map(|()| request)
+    }
+}

@@ -1,0 +1,299 @@
+//! The tests that every network must pass, and the pieces from which a network's own are made.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{ptr, slice, thread};
+
+use allhands_core::{Error, Result};
+
+use crate::{Ends, Location, Memory, NOTE_BYTES, Nic, Note, Put, Window, Wire};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Bytes on each side of a window that must stay zero.
+const MARGIN: usize = 4096;
+
+/// Runs every case on wires between `a` and `b`, which may be the same NIC.
+///
+/// # Panics
+/// If one fails.
+pub fn run(a: &dyn Nic, b: &dyn Nic) {
+    run_at(a, b, || Location::Host);
+}
+
+/// Like [`run`], with host memory that claims to be at `location`.
+pub fn run_at(a: &dyn Nic, b: &dyn Nic, location: fn() -> Location) {
+    let rig = Rig { nics: [a, b], location };
+    macro_rules! cases {
+        ($($case:ident),*) => {$(
+            eprintln!("{}: {}", a.facts().label, stringify!($case));
+            rig.$case();
+        )*};
+    }
+    cases!(
+        puts_of_any_size_arrive_in_order,
+        thousands_queue_in_both_directions,
+        a_window_can_be_reused,
+        nothing_outside_a_window_is_touched,
+        flushed_puts_outlive_their_sender,
+        a_dropped_wire_is_inert_and_its_peer_fails,
+        wires_share_memory_and_release_it,
+        a_malformed_handle_is_refused
+    );
+}
+
+/// Zeroed host memory that claims to be at `location`.
+pub fn memory(length: usize, location: Location) -> Arc<Memory> {
+    let pages = Memory::private(length).unwrap();
+    // SAFETY: the pages live as long as their stand-in, and nothing else refers to them.
+    unsafe { Memory::new(pages.address(), length, location, pages) }
+}
+
+/// A copy of a window of [`memory`].
+fn read(window: &Window) -> Vec<u8> {
+    // SAFETY: this module's windows are in host memory, and are read when no put is under way.
+    unsafe { slice::from_raw_parts(window.address() as *const u8, window.length()) }.to_vec()
+}
+
+/// Fills a window of [`memory`] with bytes that are not zero, and differ with `seed`.
+fn fill(window: &Window, seed: usize) {
+    let byte = |index: usize| ((index + seed * 7919).wrapping_mul(0x9e37_79b1) >> 16) as u8 | 1;
+    let bytes: Vec<_> = (0..window.length()).map(byte).collect();
+    // SAFETY: as in `read`.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), window.address() as *mut u8, bytes.len()) };
+}
+
+fn note(number: usize) -> Note {
+    std::array::from_fn(|index| (number >> (index % 4 * 8)) as u8 ^ (NOTE_BYTES - index) as u8)
+}
+
+/// Calls `is_done` until it says so.
+///
+/// # Panics
+/// If that takes a minute.
+pub fn until(what: &str, mut is_done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_done() {
+        assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
+        thread::yield_now();
+    }
+}
+
+/// One end of a connected wire.
+pub struct End {
+    /// The wire.
+    pub wire: Box<dyn Wire>,
+    /// The notes that have come.
+    pub notes: Vec<Note>,
+    outbox: Window,
+    inbox: Window,
+    puts: usize,
+}
+
+impl End {
+    /// Wires `nics` together, with windows of `length` bytes that claim to be at `location`.
+    pub fn pair(
+        nics: [&dyn Nic; 2],
+        length: usize,
+        location: fn() -> Location,
+    ) -> Result<[Self; 2]> {
+        let window =
+            || Window::new(&memory(length + 2 * MARGIN, location()), MARGIN..MARGIN + length);
+        Self::join(nics, [(window(), window()), (window(), window())])
+    }
+
+    fn join(nics: [&dyn Nic; 2], windows: [(Window, Window); 2]) -> Result<[Self; 2]> {
+        let prepare = |rank: usize| {
+            let (outbox, inbox) = &windows[rank];
+            fill(outbox, rank);
+            nics[rank].prepare(Ends { rank, peer: 1 - rank }, outbox, inbox)
+        };
+        let (first, second) = (prepare(0)?, prepare(1)?);
+        let (handles, start) = ([first.handle(), second.handle()], Instant::now());
+        assert!(handles.iter().all(|handle| handle.len() <= 4096));
+        let keep_waiting =
+            || if start.elapsed() < PATIENCE { Ok(()) } else { Err(Error::aborted()) };
+        let (first, second) = thread::scope(|scope| {
+            let second = scope.spawn(|| second.connect(&handles[0], &keep_waiting));
+            (first.connect(&handles[1], &keep_waiting), second.join().unwrap())
+        });
+        let end = |wire, (outbox, inbox)| Self { wire, notes: Vec::new(), outbox, inbox, puts: 0 };
+        let [own, other] = windows;
+        Ok([end(first?, own), end(second?, other)])
+    }
+
+    /// Puts bytes with the next of a series of notes.
+    pub fn put(&mut self, from: usize, to: usize, length: usize) -> Result<()> {
+        self.puts += 1;
+        self.wire.put(&Put { note: note(self.puts - 1), from, to, length })
+    }
+
+    /// Polls the wire once.
+    pub fn poll(&mut self) -> Result<()> {
+        self.wire.poll(&mut self.notes)
+    }
+
+    /// Polls both ends until all puts have come, and checks their notes.
+    pub fn settle(&mut self, peer: &mut Self) -> Result<()> {
+        let mut outcome = Ok(());
+        let has_sent =
+            |from: &Self, to: &Self| from.wire.is_flushed() && to.notes.len() >= from.puts;
+        until("all puts arrived", || {
+            outcome = self.poll().and(peer.poll());
+            outcome.is_err() || has_sent(self, peer) && has_sent(peer, self)
+        });
+        outcome?;
+        self.assert_notes(peer.puts);
+        peer.assert_notes(self.puts);
+        Ok(())
+    }
+
+    fn assert_notes(&self, count: usize) {
+        assert!(self.notes.iter().copied().eq((0..count).map(note)), "wrong notes");
+    }
+
+    /// Checks that the inbox is a copy of `peer`'s outbox, and that its margins are untouched.
+    pub fn assert_copy_of(&self, peer: &Self) {
+        assert!(read(&self.inbox) == read(&peer.outbox), "wrong bytes");
+        let whole = read(&whole(&self.inbox));
+        assert_blank(&whole[..MARGIN]);
+        assert_blank(&whole[whole.len() - MARGIN..]);
+    }
+}
+
+fn whole(window: &Window) -> Window {
+    Window::new(window.memory(), 0..window.memory().length())
+}
+
+fn assert_blank(bytes: &[u8]) {
+    assert!(bytes.iter().all(|&byte| byte == 0), "bytes were written where none should be");
+}
+
+struct Rig<'a> {
+    nics: [&'a dyn Nic; 2],
+    location: fn() -> Location,
+}
+
+impl Rig<'_> {
+    fn pair(&self, length: usize) -> [End; 2] {
+        End::pair(self.nics, length, self.location).unwrap()
+    }
+
+    /// Each put's bytes must be there when its note is, not only at the end.
+    fn puts_of_any_size_arrive_in_order(&self) {
+        let near_powers =
+            (0..=16).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
+        let lengths: Vec<_> =
+            near_powers.chain([191, 192, 193, 4032, 4033, (8 << 20) + 3, 0, 5]).collect();
+        let [mut a, mut b] = self.pair(lengths.iter().sum());
+        let mut ends = vec![0];
+        for length in lengths {
+            let offset = ends[ends.len() - 1];
+            a.put(offset, offset, length).unwrap();
+            ends.push(offset + length);
+        }
+        let (expected, mut checked) = (read(&a.outbox), 0);
+        until("all puts arrived", || {
+            a.poll().and(b.poll()).unwrap();
+            let due = std::mem::replace(&mut checked, ends[b.notes.len()])..checked;
+            let landed = Window::new(b.inbox.memory(), MARGIN + due.start..MARGIN + due.end);
+            assert!(read(&landed) == expected[due], "a note came before its bytes");
+            b.notes.len() == a.puts
+        });
+        a.settle(&mut b).unwrap();
+        b.assert_copy_of(&a);
+    }
+
+    fn thousands_queue_in_both_directions(&self) {
+        let lengths = || (0..2000).map(|index| [8, 0, 300, 1, 40, 8, 0, 5000][index % 8]);
+        let ([mut a, mut b], mut offset) = (self.pair(lengths().sum()), 0);
+        for length in lengths() {
+            a.put(offset, offset, length).and(b.put(offset, offset, length)).unwrap();
+            offset += length;
+        }
+        a.settle(&mut b).unwrap();
+        a.assert_copy_of(&b);
+        b.assert_copy_of(&a);
+    }
+
+    fn a_window_can_be_reused(&self) {
+        const LENGTH: usize = 5000;
+        let [mut a, mut b] = self.pair(LENGTH);
+        for round in 0..150 {
+            let (from, to, length) = (round, 2 * round + 1, [3, 150, 4500][round % 3]);
+            fill(&a.outbox, round);
+            let mut expected = read(&b.inbox);
+            expected[to..][..length].copy_from_slice(&read(&a.outbox)[from..][..length]);
+            a.put(from, to, length).and_then(|()| a.settle(&mut b)).unwrap();
+            assert!(read(&b.inbox) == expected, "wrong bytes in round {round}");
+            std::mem::swap(&mut a, &mut b);
+        }
+    }
+
+    /// Either end may be the one to refuse.
+    fn nothing_outside_a_window_is_touched(&self) {
+        const LENGTH: usize = 8192;
+        let strays = [(0, LENGTH - 7, 8), (0, 1, LENGTH), (0, usize::MAX, 2), (LENGTH, 0, 1)];
+        for (from, to, length) in strays {
+            let [mut a, mut b] = self.pair(LENGTH);
+            if a.put(from, to, length).is_ok() {
+                until("a stray put was refused", || a.poll().and(b.poll()).is_err());
+            }
+            assert!(b.notes.is_empty());
+            assert_blank(&read(&whole(&b.inbox)));
+        }
+    }
+
+    fn flushed_puts_outlive_their_sender(&self) {
+        let [mut a, mut b] = self.pair(40_000);
+        (0..8).try_for_each(|index| a.put(index * 5000, index * 5000, 5000)).unwrap();
+        until("the puts left", || {
+            a.poll().map(|()| a.wire.is_flushed() || b.poll().is_err()).unwrap()
+        });
+        let expected = read(&a.outbox);
+        drop(a);
+        until("the puts arrived", || b.poll().is_err() || b.notes.len() == 8);
+        b.assert_notes(8);
+        assert!(read(&b.inbox) == expected, "wrong bytes");
+    }
+
+    fn a_dropped_wire_is_inert_and_its_peer_fails(&self) {
+        const LENGTH: usize = 1 << 18;
+        let [mut a, mut b] = self.pair(LENGTH);
+        (0..4).try_for_each(|_| a.put(0, 0, LENGTH).and(b.put(0, 0, LENGTH))).unwrap();
+        a.poll().and(b.poll()).unwrap();
+        let inbox = b.inbox.clone();
+        drop(b);
+        fill(&inbox, 9);
+        let before = read(&inbox);
+        until("the loss of the peer was noticed", || {
+            a.poll().is_err() || a.wire.is_flushed() && a.put(0, 0, LENGTH).is_err()
+        });
+        assert!(read(&inbox) == before, "a dropped wire wrote to its inbox");
+    }
+
+    fn wires_share_memory_and_release_it(&self) {
+        const LENGTH: usize = 10_000;
+        let memories = [(); 2].map(|()| memory(6 * LENGTH, (self.location)()));
+        let pair = |index: usize| {
+            let window = |memory, at| Window::new(memory, at * LENGTH..(at + 1) * LENGTH);
+            let windows = |memory| (window(memory, 2 * index), window(memory, 2 * index + 1));
+            End::join(self.nics, memories.each_ref().map(windows)).unwrap()
+        };
+        let mut pairs = vec![pair(0), pair(1), pair(2)];
+        // The first wire made the registration, which must outlive it.
+        pairs.remove(0);
+        for [mut a, mut b] in pairs {
+            a.put(0, 0, LENGTH).and(b.put(0, 0, LENGTH)).and_then(|()| a.settle(&mut b)).unwrap();
+            assert!(read(&a.inbox) == read(&b.outbox) && read(&b.inbox) == read(&a.outbox));
+        }
+        assert_eq!(memories.each_ref().map(Arc::strong_count), [1, 1], "memory is still held");
+    }
+
+    fn a_malformed_handle_is_refused(&self) {
+        let window = Window::new(&memory(64, (self.location)()), 0..64);
+        for handle in [&[][..], &[0xff; 3]] {
+            let half = self.nics[0].prepare(Ends { rank: 0, peer: 1 }, &window, &window).unwrap();
+            assert!(half.connect(handle, &|| Err(Error::aborted())).is_err());
+        }
+    }
+}

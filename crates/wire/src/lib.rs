@@ -1,0 +1,101 @@
+//! What a network must offer: a [`Wire`] that puts bytes into a peer's memory and says so.
+//!
+//! TCP, verbs and plugins implement this and no more. Flow control, striping, deadlines and
+//! failover are built once, on top of it.
+//!
+//! This crate is internal. Its interface changes without notice; use the `allhands` crate.
+
+#[cfg(feature = "contract")]
+pub mod contract;
+mod memory;
+mod piece;
+
+use allhands_core::Result;
+pub use memory::{Location, Memory, Window};
+pub use piece::Piece;
+
+/// The length of a [`Note`].
+pub const NOTE_BYTES: usize = 48;
+
+/// What a receiver is told about a put. A wire does not look inside.
+pub type Note = [u8; NOTE_BYTES];
+
+/// One port through which this rank reaches other machines.
+pub trait Nic: Send + Sync {
+    /// What it is.
+    fn facts(&self) -> &NicFacts;
+
+    /// Whether its link is up now.
+    fn is_up(&self) -> bool;
+
+    /// Makes this rank's half of a wire. Registrations of one [`Memory`] are shared between wires.
+    fn prepare(&self, ends: Ends, outbox: &Window, inbox: &Window) -> Result<Box<dyn Half>>;
+}
+
+/// What is known about a [`Nic`].
+#[derive(Clone, Debug)]
+pub struct NicFacts {
+    /// The device as the topology names it, such as `mlx5_0` or `eth0`.
+    pub device: String,
+    /// The port as logs and errors name it, such as `mlx5_0:1/RoCE`.
+    pub label: String,
+    /// Two NICs can be wired together only if this is equal, such as `IB` or `RoCE v2`.
+    pub fabric: String,
+    /// Its speed, if known.
+    pub megabits: Option<u64>,
+    /// Whether it may be able to use a [`Window`] in GPU memory. Only a probe can tell for sure.
+    pub reaches_gpus: bool,
+}
+
+/// The ranks that a wire joins, for its errors to name.
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    /// This rank.
+    pub rank: usize,
+    /// The other one.
+    pub peer: usize,
+}
+
+/// One half of a wire that is not yet connected.
+pub trait Half: Send {
+    /// What the other half needs to know, in at most 4 KiB.
+    fn handle(&self) -> Vec<u8>;
+
+    /// Joins the other half, whose rank does the same meanwhile. A wait calls `keep_waiting` now
+    /// and then, and ends with its error. Neither side puts before both have returned.
+    fn connect(
+        self: Box<Self>,
+        handle: &[u8],
+        keep_waiting: &dyn Fn() -> Result<()>,
+    ) -> Result<Box<dyn Wire>>;
+}
+
+/// Bytes to copy from this rank's outbox to the peer's inbox.
+#[derive(Clone, Copy, Debug)]
+pub struct Put {
+    /// What the peer is told once they are there.
+    pub note: Note,
+    /// Their offset in the outbox. The caller leaves them alone until the peer has the note.
+    pub from: usize,
+    /// Their offset in the inbox.
+    pub to: usize,
+    /// How many there are; maybe none.
+    pub length: usize,
+}
+
+/// A reliable, ordered connection in both directions. No call blocks. After an error it is of no
+/// more use, and must be dropped.
+///
+/// Once it is dropped it touches neither window again, whatever is still on its way.
+pub trait Wire: Send {
+    /// Starts `put`. Any number may be under way: what does not fit is queued.
+    fn put(&mut self, put: &Put) -> Result<()>;
+
+    /// Makes progress in both directions, and appends the notes that have come, in the order of
+    /// their puts. Their bytes are then visible to the owner of the inbox, be it a GPU. Notes that
+    /// came before a failure are appended too.
+    fn poll(&mut self, arrived: &mut Vec<Note>) -> Result<()>;
+
+    /// Whether all puts have left this rank, so that dropping the wire would not lose them.
+    fn is_flushed(&self) -> bool;
+}

@@ -1,0 +1,128 @@
+//! Memory that a network may read and write.
+
+use std::any::Any;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr;
+use std::sync::Arc;
+
+use allhands_core::{Error, Result};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+/// Where a [`Memory`] is.
+#[derive(Debug)]
+pub enum Location {
+    /// In host memory.
+    Host,
+    /// On a GPU, so the CPU cannot touch it.
+    Gpu {
+        /// All of it, if the driver can export it. Otherwise nvidia-peermem is needed.
+        dma_buf: Option<OwnedFd>,
+        /// Whether a NIC's writes are visible to kernels only after the NIC has read from it.
+        needs_flush: bool,
+    },
+}
+
+/// One allocation. It lives as long as anything holds it, so a registration that holds it can never
+/// refer to pages that were freed and reused.
+pub struct Memory {
+    address: usize,
+    length: usize,
+    location: Location,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Memory {
+    /// # Safety
+    /// The bytes are at `location`, stay valid until `owner` is dropped, and are reached only
+    /// through raw pointers.
+    pub unsafe fn new(
+        address: usize,
+        length: usize,
+        location: Location,
+        owner: impl Any + Send + Sync,
+    ) -> Arc<Self> {
+        Arc::new(Self { address, length, location, _owner: Box::new(owner) })
+    }
+
+    /// Zeroed host pages that hold nothing else, since a fork may lose registered pages. A page
+    /// costs nothing until it is used.
+    pub fn private(length: usize) -> Result<Arc<Self>> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, and the pages stay until their owner is dropped.
+        unsafe {
+            let start = mmap_anonymous(ptr::null_mut(), length, access, MapFlags::PRIVATE);
+            let address =
+                start.map_err(|error| Error::system("map network buffers", error))? as usize;
+            Ok(Self::new(address, length, Location::Host, Pages { address, length }))
+        }
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Its size in bytes.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// Where it is.
+    pub fn location(&self) -> &Location {
+        &self.location
+    }
+}
+
+struct Pages {
+    address: usize,
+    length: usize,
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the `Memory` that owned this is gone, and with it every user of the pages.
+        let _ = unsafe { munmap(self.address as *mut _, self.length) };
+    }
+}
+
+/// The part of a [`Memory`] that one wire may use.
+#[derive(Clone)]
+pub struct Window {
+    memory: Arc<Memory>,
+    range: Range<usize>,
+}
+
+impl Window {
+    /// # Panics
+    /// If `range` is not inside `memory`.
+    pub fn new(memory: &Arc<Memory>, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= memory.length);
+        Self { memory: Arc::clone(memory), range }
+    }
+
+    /// The allocation that it is in.
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// Its first byte.
+    pub fn address(&self) -> usize {
+        self.memory.address + self.range.start
+    }
+
+    /// Its size in bytes.
+    pub fn length(&self) -> usize {
+        self.range.len()
+    }
+
+    /// Whether it is on a GPU.
+    pub fn is_on_gpu(&self) -> bool {
+        matches!(self.memory.location, Location::Gpu { .. })
+    }
+
+    /// The address of `length` bytes at `offset`, if they are all inside.
+    pub fn locate(&self, offset: usize, length: usize) -> Option<usize> {
+        (offset.checked_add(length)? <= self.length()).then(|| self.address() + offset)
+    }
+}
