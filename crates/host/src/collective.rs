@@ -1,40 +1,58 @@
 //! One collective from start to end: the ranks agree on an executor, which then runs.
 //!
 //! A rank whose peers can reach its buffers first posts an offer. One that cannot knows that the
-//! call will be staged, and posts data at once. Only a mixed round is wasted.
+//! call will be staged, and posts data at once. Only a mixed round is wasted. Across machines there
+//! is nothing to agree on, and each message carries the signature.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use allhands_core::Result;
-use allhands_plan::{Algorithm, Choice, Plan, Shape, build};
+use allhands_plan::{Algorithm, Choice, Planner};
 use allhands_transport::{Lease, Slots};
 
 use crate::Progress;
 use crate::endpoint::{Call, Endpoint, peers};
 use crate::flat::Flat;
-use crate::interpreter::Interpreter;
+use crate::interpreter::{Interpreter, Program};
 use crate::offer::Offer;
 
 /// This rank's plans, each built when first needed.
-#[derive(Default)]
 pub(crate) struct Plans {
-    built: HashMap<(Algorithm, allhands_core::Collective, usize), Arc<Plan>>,
+    planner: Arc<Planner>,
+    built: HashMap<(Algorithm, allhands_core::Collective, usize), Arc<Program>>,
     /// Whether to interpret even the plans that have a tuned executor, to compare the two.
     pub(crate) interpret_all: bool,
 }
 
 impl Plans {
-    fn get(&mut self, algorithm: Algorithm, call: &Call<'_>, end: &Endpoint) -> Arc<Plan> {
-        let shape =
-            Shape { collective: call.collective, root: call.request.root, ranks: end.ranks };
-        let entry = self.built.entry((algorithm, shape.collective, shape.root));
-        Arc::clone(entry.or_insert_with(|| Arc::new(build(algorithm, shape, end.rank))))
+    pub(crate) fn new(planner: Arc<Planner>) -> Self {
+        Self { planner, built: HashMap::new(), interpret_all: false }
+    }
+
+    /// # Safety
+    /// As for [`Interpreter::start`].
+    unsafe fn start(
+        &mut self,
+        algorithm: Algorithm,
+        call: &Call<'_>,
+        end: &mut Endpoint,
+    ) -> Result<Interpreter> {
+        let (collective, root) = (call.collective, call.request.root);
+        let program = match self.built.entry((algorithm, collective, root)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(unknown) => {
+                let plan = self.planner.build(algorithm, collective, root, 0, end.rank);
+                unknown.insert(Arc::new(Program::new(plan, end)?))
+            }
+        };
+        // SAFETY: the caller's promise.
+        Ok(unsafe { Interpreter::start(Arc::clone(program), call, end) })
     }
 
     #[inline]
     fn is_tuned(&self, algorithm: Algorithm) -> bool {
-        algorithm != Algorithm::Ring && !self.interpret_all
+        algorithm.is_flat() && !self.interpret_all
     }
 }
 
@@ -65,10 +83,13 @@ impl<'a> Collective<'a> {
         call: Call<'a>,
         choice: Choice,
         end: &mut Endpoint,
-        plans: &Plans,
-    ) -> Self {
+        plans: &mut Plans,
+    ) -> Result<Self> {
         let offer = if choice.try_direct { end.access.offer(call.request) } else { None };
-        let stage = if offer.is_none() && plans.is_tuned(choice.staged) {
+        let stage = if end.reach.has_network() {
+            // SAFETY: the caller's promise.
+            Stage::Staged(unsafe { plans.start(choice.staged, &call, end) }?)
+        } else if offer.is_none() && plans.is_tuned(choice.staged) {
             // SAFETY: the caller's promise.
             Stage::Flat(unsafe { Flat::start(choice.staged, &call, end) })
         } else {
@@ -79,7 +100,7 @@ impl<'a> Collective<'a> {
             end.post(&call, offer.is_some());
             Stage::Greeting
         };
-        Self { call, staged: choice.staged, is_open: offer.is_some(), stage }
+        Ok(Self { call, staged: choice.staged, is_open: offer.is_some(), stage })
     }
 
     #[inline]
@@ -92,14 +113,14 @@ impl<'a> Collective<'a> {
         let call = &self.call;
         match &mut self.stage {
             Stage::Flat(flat) => flat.poll(call, end),
-            Stage::Staged(interpreter) => Ok(interpreter.poll(call, end)),
+            Stage::Staged(interpreter) => interpreter.poll(call, end),
             Stage::Greeting => match end.hear(call)? {
                 Some(offers) => self.proceed(offers, end, plans).map(|()| Progress::Advanced),
                 None => Ok(Progress::Blocked),
             },
             Stage::Direct(interpreter) => {
                 // A revoked lease means that a peer has failed, which the caller will find out.
-                let progress = lease.while_held(|| interpreter.poll(call, end));
+                let progress = lease.while_held(|| interpreter.poll(call, end)).transpose()?;
                 if progress != Some(Progress::Done) {
                     return Ok(progress.unwrap_or(Progress::Blocked));
                 }
@@ -130,15 +151,11 @@ impl<'a> Collective<'a> {
                     call.number,
                     call.signature
                 );
-                Stage::Direct(Interpreter::start(
-                    plans.get(Algorithm::Direct, call, end),
-                    call,
-                    end,
-                ))
+                Stage::Direct(plans.start(Algorithm::Direct, call, end)?)
             } else if plans.is_tuned(self.staged) {
                 Stage::Flat(Flat::start(self.staged, call, end))
             } else {
-                Stage::Staged(Interpreter::start(plans.get(self.staged, call, end), call, end))
+                Stage::Staged(plans.start(self.staged, call, end)?)
             }
         };
         Ok(())

@@ -6,7 +6,7 @@ use allhands_plan::{LANES, LINK_DEPTH};
 use allhands_transport::{Board, Header, Slot, Slots};
 
 use crate::arithmetic::{self, Job, Source, Target};
-use crate::layout::Duplex;
+use crate::links::{Lane, Reach};
 use crate::offer::Access;
 
 /// A collective call, with what is worked out from it once.
@@ -58,10 +58,10 @@ impl Operands {
         &self,
         call: &Call<'_>,
         bytes: usize,
-        continues: bool,
+        partials: usize,
         divisor: usize,
     ) {
-        let job = Job { sources: &self.sources, targets: &self.targets, bytes, continues, divisor };
+        let job = Job { sources: &self.sources, targets: &self.targets, bytes, partials, divisor };
         // SAFETY: the caller's promise.
         unsafe { arithmetic::kernel(call.request.data_type, call.fold)(&job) }
     }
@@ -70,8 +70,14 @@ impl Operands {
 pub(crate) struct Endpoint {
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
+    /// Used only if all ranks are on one machine.
     pub(crate) board: Board<Slots>,
-    pub(crate) links: [Vec<Duplex<LINK_DEPTH>>; LANES],
+    pub(crate) lanes: [Lane<LINK_DEPTH>; LANES],
+    pub(crate) reach: Reach,
+    /// The most that every link of every rank takes in one message.
+    pub(crate) message_bytes: usize,
+    /// The moves of the interpreter's step that have yet to run, each with its round.
+    pub(crate) pending: Vec<(usize, usize)>,
     pub(crate) access: Access,
     pub(crate) operands: Operands,
     /// Every rank's factor in the collective under way, once a round has been [heard](Self::hear).
@@ -94,7 +100,7 @@ impl Endpoint {
     #[inline]
     pub(crate) fn post(&mut self, call: &Call<'_>, is_offer: bool) {
         let header =
-            Header { signature: call.signature.0, factor: call.factor, is_offer: is_offer.into() };
+            Header { signature: call.signature.0, factor: call.factor, tag: is_offer.into() };
         // SAFETY: the board gives this rank its next slot.
         unsafe { self.next_slot().set_header(header) };
         self.board.post();
@@ -120,7 +126,7 @@ impl Endpoint {
                 ));
             }
             self.factors[peer] = header.factor;
-            offers += usize::from(header.is_offer != 0);
+            offers += usize::from(header.tag != 0);
         }
         Ok(Some(offers))
     }

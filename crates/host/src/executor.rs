@@ -9,7 +9,8 @@ use allhands_core::{
     Error, Kind, Pattern, Request, Result, ScalarValue, Signature, lock, self_copies,
 };
 use allhands_log::info;
-use allhands_plan::Policy;
+use allhands_net::{Boxes, Network, Uplink};
+use allhands_plan::{Cluster, Planner};
 use allhands_sys::Backoff;
 use allhands_transport::{Lease, Slots};
 
@@ -19,6 +20,7 @@ use crate::arithmetic::{self, Target};
 use crate::collective::{Collective, Plans};
 use crate::endpoint::{Call, Endpoint, Operands, peers};
 use crate::layout::Layout;
+use crate::links::Reach;
 use crate::offer::Access;
 use crate::transfers::Transfers;
 
@@ -29,7 +31,8 @@ const LEASE_PATIENCE: Duration = Duration::from_millis(200);
 pub struct Executor {
     membership: Arc<Membership>,
     imports: Arc<Imports>,
-    policy: Policy,
+    planner: Arc<Planner>,
+    network: Option<Arc<Network>>,
     lease: Lease<Slots>,
     crowded: bool,
     streams_from: usize,
@@ -43,43 +46,59 @@ pub(crate) struct State {
 }
 
 impl Executor {
-    /// Sets up the shared memory. All ranks of `meeting` call it together.
+    /// Sets up the shared memory, and the network if there is an `uplink`. All ranks of `meeting`
+    /// call it together.
     pub fn new(
         meeting: &mut Meeting,
         membership: &Arc<Membership>,
         settings: &Settings,
+        cluster: &Cluster,
+        uplink: Option<Uplink>,
     ) -> Result<Self> {
         let (rank, ranks, crowded) = (membership.rank(), membership.ranks(), meeting.is_crowded());
-        let layout = Layout::new(ranks, crowded);
-        let ends =
-            layout.divide(meeting.share_segment(layout.bytes())?.map(layout.bytes(), false)?, rank);
+        let machines = membership.machines();
+        let layout = Layout::new(machines, crowded);
+        let mapping = meeting.share_segment(layout.bytes())?.map(layout.bytes(), false)?;
+        let ends = layout.divide(mapping, cluster.seat(rank).1);
+        let geometry = layout.geometry();
+        let allocate = Box::new(move || Boxes::private(geometry.box_bytes()));
+        let network = uplink.map(|uplink| {
+            Network::start(meeting, membership, settings, uplink, geometry, allocate)
+        });
+        let network = network.transpose()?.map(Arc::new);
+        let planner = Arc::new(Planner::new(cluster, settings, &layout.profile()));
         let imports = Arc::<Imports>::default();
         let endpoint = Endpoint {
             rank,
             ranks,
             board: ends.board,
-            links: ends.plan_links,
+            lanes: ends.plan_lanes,
+            reach: Reach::new(membership, network.clone()),
+            message_bytes: layout.plan,
+            pending: Vec::new(),
             access: Access::new(membership, Arc::clone(&imports), !settings.p2p_direct_disable),
             operands: Operands::default(),
             factors: vec![0; ranks],
         };
-        let streams_from = layout.streams_from();
-        let transfers = Transfers::new(rank, ends.transfer_links, streams_from);
+        let transfers = Transfers::new(ranks, ends.transfer_lane, layout);
+        let plans = Plans::new(Arc::clone(&planner));
         info!(
             Init,
-            "Using host memory: {} KiB shared by {ranks} ranks, {} reductions{}",
+            "Using host memory: {} KiB shared by {} ranks, {} reductions{}",
             layout.bytes() >> 10,
+            machines.local().len(),
             arithmetic::instruction_set(),
             if crowded { ", more ranks than CPUs" } else { "" }
         );
         Ok(Self {
             membership: Arc::clone(membership),
             imports,
-            policy: Policy::new(settings, layout.crossovers(), ranks),
+            planner,
+            network,
             lease: ends.lease,
             crowded,
-            streams_from,
-            state: Mutex::new(State { endpoint, plans: Plans::default(), transfers }),
+            streams_from: layout.streams_from,
+            state: Mutex::new(State { endpoint, plans, transfers }),
         })
     }
 
@@ -90,14 +109,21 @@ impl Executor {
 
     /// The algorithms that calls get.
     #[inline]
-    pub fn policy(&self) -> &Policy {
-        &self.policy
+    pub fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
+    /// Waits until other machines have all that this rank has sent them.
+    pub fn deliver(&self) {
+        self.network.iter().for_each(|network| network.deliver());
     }
 
     /// Has peers map the range now rather than at its first use, if it is in an
     /// [`Allocation`](crate::Allocation).
     pub fn register(&self, address: usize, bytes: usize) {
-        allocation::export(&self.membership, address, bytes);
+        if self.network.is_none() {
+            allocation::export(&self.membership, address, bytes);
+        }
     }
 
     /// Runs `requests`: the collectives in order, and the sends and receives alongside them.
@@ -147,6 +173,8 @@ struct Batch<'a> {
     state: MutexGuard<'a, State>,
     waiting: std::slice::Iter<'a, Request>,
     current: Option<Collective<'a>>,
+    /// Tells a slow call from a stuck one.
+    advances: u64,
     is_done: bool,
 }
 
@@ -170,21 +198,40 @@ impl<'a> Batch<'a> {
             if request.kind == Kind::Send && membership.is_gone(request.root) {
                 return Err(membership.raise(membership.departure_of(request.root)));
             }
+            state.endpoint.reach.open(request.root).map_err(|error| membership.raise(error))?;
             // SAFETY: the caller's promise.
-            unsafe { state.transfers.add(request) };
+            unsafe { state.transfers.add(request, membership) };
         }
-        Ok(Self { executor, state, waiting: requests.iter(), current: None, is_done: false })
+        Ok(Self {
+            executor,
+            state,
+            waiting: requests.iter(),
+            current: None,
+            advances: 0,
+            is_done: false,
+        })
     }
 
     /// With `suspicious`, it fails if it is waiting for a rank that is gone.
     #[inline]
     fn poll(&mut self, suspicious: bool) -> Result<Progress> {
         let membership = &*self.executor.membership;
-        let progress = self
-            .poll_collectives(suspicious)?
-            .and(self.state.transfers.poll(membership, suspicious)?);
+        self.state.endpoint.reach.is_suspicious = suspicious;
+        let progress = self.poll_collectives(suspicious)?;
+        let State { endpoint: Endpoint { reach, .. }, transfers, .. } = &mut *self.state;
+        let progress = progress.and(transfers.poll(reach)?).and(reach.flush()?);
         self.is_done = progress == Progress::Done;
         if !self.is_done {
+            self.advances += u64::from(progress == Progress::Advanced);
+            if suspicious && progress == Progress::Blocked {
+                let collective =
+                    self.current.as_ref().map(|it| (it.call.number, it.call.signature));
+                membership.waiting(
+                    self.advances,
+                    collective,
+                    self.state.transfers.heads(membership.rank()),
+                );
+            }
             membership.check()?;
         }
         Ok(progress)
@@ -227,7 +274,7 @@ impl<'a> Batch<'a> {
         let (executor, State { endpoint, plans, .. }) = (self.executor, &mut *self.state);
         let (pattern, bytes, signature) =
             (Pattern::of(collective), request.block_bytes(), Signature::of(request));
-        let choice = executor.policy.choose(collective, request.data_type, bytes)?;
+        let choice = executor.planner.choose(collective, request.data_type, bytes)?;
         let (fold, factor) = request.fold(endpoint.ranks);
         let call = Call {
             request,
@@ -245,13 +292,18 @@ impl<'a> Batch<'a> {
             streams: pattern.output_blocks(endpoint.ranks) * bytes >= executor.streams_from,
         };
         // SAFETY: `start`'s caller vouched for the buffers until `drop`, which ends the lease.
-        self.current = Some(unsafe { Collective::start(call, choice, endpoint, plans) });
+        self.current = Some(unsafe { Collective::start(call, choice, endpoint, plans) }?);
         Ok(())
     }
 
     #[cold]
     fn fail(&self, error: Error) -> Error {
-        self.executor.membership.raise(error.on_link("shared memory"))
+        let membership = &self.executor.membership;
+        let is_remote = error.peer().is_some_and(|peer| !membership.machines().is_local(peer));
+        membership.raise(match error.link() {
+            Some(_) => error,
+            None => error.on_link(if is_remote { "the network" } else { "shared memory" }),
+        })
     }
 
     #[cold]

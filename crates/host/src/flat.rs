@@ -168,7 +168,7 @@ impl Flat {
             self.gather_sources(call.input(pattern.block_for(rank), self.offset), call, end);
             end.operands.targets.push(call.output(0, self.offset));
             // SAFETY: the round has been heard, and `start`'s caller vouched for the buffers.
-            return unsafe { end.operands.reduce(call, self.pitch(), false, end.ranks) };
+            return unsafe { end.operands.reduce(call, self.pitch(), 0, end.ranks) };
         }
         for sender in peers(rank, end.ranks).filter(|&peer| pattern.senders.includes(peer, root)) {
             let target = call.output(pattern.block_from(sender), self.offset);
@@ -187,7 +187,7 @@ impl Flat {
             end.operands.targets.push(call.output(0, start));
         }
         // SAFETY: as in `combine_inputs`. If the next slot is a source, it is at the same address.
-        unsafe { end.operands.reduce(call, bytes, false, end.ranks) };
+        unsafe { end.operands.reduce(call, bytes, 0, end.ranks) };
         end.post(call, false);
     }
 

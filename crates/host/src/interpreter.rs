@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use allhands_plan::{Action, Move, Place, Plan, slice_bytes};
+use allhands_core::Result;
+use allhands_net::Label;
+use allhands_plan::{Action, Move, Place, Plan, Tiling};
 
 use crate::Progress;
 use crate::arithmetic::{self, Source, Target};
@@ -12,12 +14,24 @@ use crate::offer::Buffers;
 /// The tile of a plan without links: long enough to hide the polling, short enough to abort soon.
 const DIRECT_TILE: usize = 256 << 10;
 
+/// A plan, with what is worked out from it once.
+pub(crate) struct Program {
+    plan: Plan,
+    most_lag: usize,
+}
+
+impl Program {
+    /// Starts to connect the ranks that `plan` needs.
+    pub(crate) fn new(plan: Plan, end: &mut Endpoint) -> Result<Self> {
+        let places = plan.moves().flat_map(|each| [&each.sources, &each.targets]);
+        places.flat_map(|places| links(places)).try_for_each(|(_, peer)| end.reach.open(peer))?;
+        Ok(Self { most_lag: plan.most_lag(), plan })
+    }
+}
+
 pub(crate) struct Interpreter {
-    plan: Arc<Plan>,
-    slice: usize,
-    tile: usize,
-    rounds: usize,
-    iterations: usize,
+    program: Arc<Program>,
+    tiling: Tiling,
     iteration: usize,
     step: usize,
 }
@@ -25,44 +39,46 @@ pub(crate) struct Interpreter {
 impl Interpreter {
     /// # Safety
     /// The call's buffers must stay valid, and untouched by others, until the collective is over.
-    /// So must those of peers that `plan` names, which `end.access` must have accepted.
-    pub(crate) unsafe fn start(plan: Arc<Plan>, call: &Call<'_>, end: &mut Endpoint) -> Self {
+    /// So must those of peers that the plan names, which `end.access` must have accepted.
+    pub(crate) unsafe fn start(program: Arc<Program>, call: &Call<'_>, end: &mut Endpoint) -> Self {
         end.access.buffers[end.rank] =
             Buffers { input: call.request.input, output: call.request.output };
-        let tile = if plan.entry_barrier {
-            DIRECT_TILE
-        } else {
-            end.links[0][0].sender.slots().capacity()
-        };
-        let slice = slice_bytes(call.bytes, plan.slices);
-        let rounds = slice.div_ceil(tile);
-        Self {
-            iterations: rounds + plan.most_lag(),
-            plan,
-            slice,
-            tile,
-            rounds,
-            iteration: 0,
-            step: 0,
-        }
+        end.factors[end.rank] = call.factor;
+        let Plan { cut, entry_barrier, .. } = program.plan;
+        let message_bytes = if entry_barrier { DIRECT_TILE } else { end.message_bytes };
+        let tiling = Tiling::new(call.bytes, cut, message_bytes, 1);
+        Self { program, tiling, iteration: 0, step: 0 }
     }
 
-    /// Runs one step if it can.
-    pub(crate) fn poll(&mut self, call: &Call<'_>, end: &mut Endpoint) -> Progress {
-        let moves = self.plan.steps[self.step].moves.iter();
-        let active =
-            moves.filter_map(|each| Some((each, each.round(self.iteration, self.rounds)?)));
-        if !active.clone().all(|(each, _)| is_ready(each, end)) {
-            return Progress::Blocked;
+    /// Runs the moves of one step that can run. None waits for another, so sends leave early.
+    pub(crate) fn poll(&mut self, call: &Call<'_>, end: &mut Endpoint) -> Result<Progress> {
+        let (Program { plan, most_lag }, rounds) = (&*self.program, self.tiling.rounds);
+        let iterations = if plan.steps.is_empty() { 0 } else { rounds + most_lag };
+        while end.pending.is_empty() {
+            if self.step == plan.steps.len() {
+                (self.iteration, self.step) = (self.iteration + 1, 0);
+            }
+            if self.iteration >= iterations {
+                return Ok(Progress::Done);
+            }
+            let moves = plan.steps[self.step].moves.iter().enumerate();
+            let rounds = moves
+                .filter_map(|(index, each)| Some((index, each.round(self.iteration, rounds)?)));
+            end.pending.extend(rounds);
+            self.step += 1;
         }
-        for (each, round) in active {
-            let within = round * self.tile;
-            let start = (each.slice * self.slice + within).min(call.bytes);
-            run(each, start, self.tile.min(self.slice - within).min(call.bytes - start), call, end);
+        let (mut kept, before) = (0, end.pending.len());
+        for at in 0..before {
+            let (index, round) = end.pending[at];
+            let each = &plan.steps[self.step - 1].moves[index];
+            let range = self.tiling.range(round, each.slice, each.span);
+            if !try_run(each, range.start, range.len(), call, end)? {
+                end.pending[kept] = (index, round);
+                kept += 1;
+            }
         }
-        self.step = (self.step + 1) % self.plan.steps.len();
-        self.iteration += usize::from(self.step == 0);
-        if self.iteration == self.iterations { Progress::Done } else { Progress::Advanced }
+        end.pending.truncate(kept);
+        Ok(if kept < before { Progress::Advanced } else { Progress::Blocked })
     }
 }
 
@@ -73,36 +89,45 @@ fn links(places: &[Place]) -> impl Iterator<Item = (usize, usize)> {
     })
 }
 
-fn is_ready(each: &Move, end: &mut Endpoint) -> bool {
-    links(&each.sources).all(|(lane, peer)| end.links[lane][peer].receiver.arrived().is_some())
-        && links(&each.targets).all(|(lane, peer)| end.links[lane][peer].sender.vacant().is_some())
-}
-
-/// Runs a move that is ready, on `bytes` from `start` in each block.
-fn run(each: &Move, start: usize, bytes: usize, call: &Call<'_>, end: &mut Endpoint) {
-    let Endpoint { links: ends, access, operands, factors, ranks, .. } = end;
-    let mut resolve = |place: &Place, writes: bool| match *place {
-        Place::Input { rank, block } => {
-            (rank, access.buffers[rank].input + block * call.bytes + start)
-        }
-        Place::Output { rank, block } => {
-            (rank, access.buffers[rank].output + block * call.bytes + start)
-        }
-        Place::Link { peer, lane } => {
-            let link = &mut ends[lane][peer];
-            let index = if writes { link.sender.vacant() } else { link.receiver.arrived() };
-            let slots = if writes { link.sender.slots() } else { link.receiver.slots() };
-            (peer, slots.slot(index.expect("the move is ready")).payload(bytes))
-        }
-    };
+/// Runs a move on `bytes` from `start` in each block, if its links are ready.
+fn try_run(
+    each: &Move,
+    start: usize,
+    bytes: usize,
+    call: &Call<'_>,
+    end: &mut Endpoint,
+) -> Result<bool> {
+    let Endpoint { lanes, reach, access, operands, factors, ranks, .. } = end;
+    let label = Label { signature: call.signature.0, factor: call.factor, number: call.number };
+    let in_buffer = |buffer: usize, block: usize| buffer + block * call.bytes + start;
     operands.clear();
     for place in &each.sources {
-        let (origin, address) = resolve(place, false);
-        operands.sources.push(Source { address, factor: factors[origin] });
+        let (address, factor) = match *place {
+            Place::Input { rank, block } => {
+                (in_buffer(access.buffers[rank].input, block), factors[rank])
+            }
+            Place::Output { rank, block } => {
+                (in_buffer(access.buffers[rank].output, block), factors[rank])
+            }
+            Place::Link { peer, lane } => match lanes[lane].arrived(reach, peer, &label, bytes)? {
+                Some(message) => message,
+                None => return Ok(false),
+            },
+        };
+        operands.sources.push(Source { address, factor });
     }
     for place in &each.targets {
-        let streams = call.streams && !matches!(place, Place::Link { .. });
-        operands.targets.push(Target { address: resolve(place, true).1, streams });
+        operands.targets.push(match *place {
+            Place::Input { .. } => unreachable!("the checker lets no plan write an input"),
+            Place::Output { rank, block } => Target {
+                address: in_buffer(access.buffers[rank].output, block),
+                streams: call.streams,
+            },
+            Place::Link { peer, lane } => match lanes[lane].vacant(reach, peer, bytes)? {
+                Some(address) => Target::cached(address),
+                None => return Ok(false),
+            },
+        });
     }
     // SAFETY: the links gave their slots to this rank, `start`'s caller vouched for the buffers,
     // and the checker has shown that no other move touches these tiles meanwhile.
@@ -112,11 +137,13 @@ fn run(each: &Move, start: usize, bytes: usize, call: &Call<'_>, end: &mut Endpo
                 .targets
                 .iter()
                 .for_each(|&to| arithmetic::copy(operands.sources[0].address, to, bytes)),
-            Action::Reduce { continues, finishes } => {
-                operands.reduce(call, bytes, continues, if finishes { *ranks } else { 1 });
+            Action::Reduce { partials, finishes } => {
+                operands.reduce(call, bytes, partials, if finishes { *ranks } else { 1 });
             }
         }
     }
-    links(&each.sources).for_each(|(lane, peer)| ends[lane][peer].receiver.release());
-    links(&each.targets).for_each(|(lane, peer)| ends[lane][peer].sender.publish());
+    // Released first, so that a message to the same peer carries the credit.
+    links(&each.sources).for_each(|(lane, peer)| lanes[lane].release(reach, peer));
+    links(&each.targets).for_each(|(lane, peer)| lanes[lane].publish(reach, peer, label, bytes));
+    Ok(true)
 }

@@ -1,8 +1,12 @@
 //! How a communicator's shared memory is divided.
 
-use allhands_plan::{Crossovers, LANES, LINK_DEPTH};
+use allhands_control::Machines;
+use allhands_net::Geometry;
+use allhands_plan::{Cluster, Crossovers, LANES, LINK_DEPTH, Profile};
 use allhands_sys::Mapping;
 use allhands_transport::{Board, Lease, Receiver, Region, Sender, Slots};
+
+use crate::links::Lane;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -12,11 +16,15 @@ pub(crate) const TRANSFER_DEPTH: usize = 4;
 /// The sizes that depend on the number of ranks. They bound a rank's share to 8 MiB.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
+    /// On this machine.
     ranks: usize,
-    /// Bytes in a slot of the board, of a plan's link, and of a link for sends.
+    /// Bytes in a slot of the board, of a plan's link, of a link for sends, and of the network.
     board: usize,
-    plan: usize,
-    transfer: usize,
+    pub(crate) plan: usize,
+    pub(crate) transfer: usize,
+    pub(crate) network: usize,
+    /// The size of an output from which it is written past the caches.
+    pub(crate) streams_from: usize,
 }
 
 /// One rank's ends of the links to and from one peer.
@@ -29,34 +37,56 @@ pub(crate) struct Duplex<const DEPTH: usize> {
 pub(crate) struct Ends {
     pub(crate) board: Board<Slots>,
     pub(crate) lease: Lease<Slots>,
-    /// By lane, then by peer.
-    pub(crate) plan_links: [Vec<Duplex<LINK_DEPTH>>; LANES],
-    pub(crate) transfer_links: Vec<Duplex<TRANSFER_DEPTH>>,
+    pub(crate) plan_lanes: [Lane<LINK_DEPTH>; LANES],
+    pub(crate) transfer_lane: Lane<TRANSFER_DEPTH>,
+}
+
+/// What an executor on `cluster` would plan with.
+pub fn profile(cluster: &Cluster) -> Profile {
+    let machines = Machines::new(0, (0..cluster.ranks()).map(|rank| cluster.seat(rank).0));
+    Layout::new(&machines, false).profile()
 }
 
 impl Layout {
     /// With `crowded`, every round costs a context switch for each rank, so rounds are made large.
-    pub(crate) fn new(ranks: usize, crowded: bool) -> Self {
-        let share = |budget: usize, slots: usize| (budget / slots).min(128 * KIB) / 128 * 128;
+    pub(crate) fn new(machines: &Machines, crowded: bool) -> Self {
+        let share = |budget: usize, slots: usize| budget / slots / 128 * 128;
+        let sizes = machines.all().iter().map(Vec::len);
+        let (ranks, most) = (machines.local().len(), sizes.clone().fold(1, usize::max));
+        // An all-to-all opens a link to every rank.
+        let network =
+            (4 * MIB / sizes.sum::<usize>().next_power_of_two()).clamp(64 * KIB, 256 * KIB);
+        let transfer = share(3 * MIB, ranks * TRANSFER_DEPTH).min(128 * KIB);
+        let (board, plan) = match machines.all().len() {
+            1 => (
+                if crowded { MIB } else { (256 * KIB * (ranks - 1)).clamp(256 * KIB, MIB) },
+                share(2 * MIB, ranks * LANES * LINK_DEPTH).min(128 * KIB),
+            ),
+            _ => (0, share(4 * MIB, most * LANES * LINK_DEPTH).min(network)),
+        };
         Self {
             ranks,
-            board: if crowded { MIB } else { (256 * KIB * (ranks - 1)).clamp(256 * KIB, MIB) },
-            plan: share(2 * MIB, ranks * LANES * LINK_DEPTH),
-            transfer: share(3 * MIB, ranks * TRANSFER_DEPTH),
+            board,
+            plan,
+            transfer,
+            network,
+            streams_from: (32 * MIB / ranks.max(2)).max(4 * MIB),
         }
     }
 
-    pub(crate) fn crossovers(&self) -> Crossovers {
-        Crossovers {
+    pub(crate) fn profile(&self) -> Profile {
+        let crossovers = Crossovers {
             two_shot: if self.ranks == 2 { 32 * KIB } else { 8 * KIB },
             chain: usize::MAX,
             direct: 16 * KIB,
-        }
+        };
+        let (message_bytes, network_depth) = (self.plan, allhands_net::DEPTH);
+        Profile { crossovers: Some(crossovers), message_bytes, network_depth, ..Profile::host() }
     }
 
-    /// The size of an output from which it is written past the caches.
-    pub(crate) fn streams_from(&self) -> usize {
-        (32 * MIB / self.ranks).max(4 * MIB)
+    /// A channel for each lane of a plan, and then one for sends.
+    pub(crate) fn geometry(&self) -> Geometry {
+        Geometry { channels: LANES + 1, capacity: self.network }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -67,6 +97,7 @@ impl Layout {
             + self.ranks * self.ranks * pair
     }
 
+    /// `rank` is an index on this machine.
     pub(crate) fn divide(&self, mapping: Mapping, rank: usize) -> Ends {
         let (mut region, ranks) = (Region::new(mapping), self.ranks);
         Ends {
@@ -76,8 +107,10 @@ impl Layout {
                 ranks,
             ),
             lease: Lease::new(region.take(ranks, 0), rank),
-            plan_links: std::array::from_fn(|_| self.links(&mut region, self.plan, rank)),
-            transfer_links: self.links(&mut region, self.transfer, rank),
+            plan_lanes: std::array::from_fn(|lane| {
+                Lane::new(self.links(&mut region, self.plan, rank), lane)
+            }),
+            transfer_lane: Lane::new(self.links(&mut region, self.transfer, rank), LANES),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Runs plans on host memory, between the ranks of one machine.
+//! Runs plans on host memory.
 //!
 //! This crate is internal. Its interface changes without notice; use the `allhands` crate.
 
@@ -10,12 +10,14 @@ mod executor;
 mod flat;
 mod interpreter;
 mod layout;
+mod links;
 mod offer;
 mod transfers;
 
 pub use allocation::Allocation;
 pub use arithmetic::instruction_set;
 pub use executor::{Executor, run_group};
+pub use layout::profile;
 
 /// What came of polling a state machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,8 @@ use allhands_control::{Meeting, Membership, UniqueId};
 use allhands_core::settings::{Settings, Source};
 use allhands_core::{Collective, DataType, Kind, Pattern, ReduceOp, Request, Scalar, lock};
 
+use allhands_plan::Cluster;
+
 use crate::Executor;
 
 /// One rank's outputs for a seeded series of calls on random bits.
@@ -18,7 +20,7 @@ fn outputs(id: &UniqueId, place: (usize, usize), algorithm: &str, interpret: boo
     let executor =
         Meeting::hold(id, place, &settings, false, (&Arc::default(), &|| Ok(())), |meeting| {
             let membership = Membership::join(meeting)?;
-            Executor::new(meeting, &membership, &settings)
+            Executor::new(meeting, &membership, &settings, &Cluster::single(ranks), None)
         });
     let executor = executor.unwrap();
     lock(&executor.state).plans.interpret_all = interpret;

@@ -94,15 +94,15 @@ unsafe fn blocks<T: Lane, I: Isa, const N: usize, const FOLD: u8>(
     mut offset: usize,
     end: usize,
 ) -> usize {
-    let Job { sources, targets, continues, divisor, .. } = *job;
+    let Job { sources, targets, partials, divisor, .. } = *job;
     let (first, rest) = sources.split_first().expect("a reduction has a source");
     let block = size_of::<[T; N]>();
     while offset + block <= end {
         // SAFETY: the block lies within every source and target.
         unsafe {
-            let mut total = load::<T, I, N>(first, offset, FOLD == SCALED_SUM && !continues);
-            for source in rest {
-                let next = load::<T, I, N>(source, offset, FOLD == SCALED_SUM);
+            let mut total = load::<T, I, N>(first, offset, FOLD == SCALED_SUM && partials == 0);
+            for (index, source) in (1..).zip(rest) {
+                let next = load::<T, I, N>(source, offset, FOLD == SCALED_SUM && index >= partials);
                 for lane in 0..N {
                     total[lane] = combine::<_, FOLD>(total[lane], next[lane]);
                 }

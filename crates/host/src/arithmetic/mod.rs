@@ -35,8 +35,8 @@ pub(crate) struct Job<'a> {
     pub(crate) sources: &'a [Source],
     pub(crate) targets: &'a [Target],
     pub(crate) bytes: usize,
-    /// The first source is a partial result, which is scaled already.
-    pub(crate) continues: bool,
+    /// So many sources at the front are partial results, which are scaled already.
+    pub(crate) partials: usize,
     /// What [`Fold::DividedSum`] divides by.
     pub(crate) divisor: usize,
 }
@@ -75,7 +75,7 @@ pub(crate) unsafe fn copy(source: usize, target: Target, bytes: usize) {
                 sources,
                 targets: &[target],
                 bytes,
-                continues: false,
+                partials: 0,
                 divisor: 1,
             });
         } else {

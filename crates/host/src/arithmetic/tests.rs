@@ -21,7 +21,7 @@ fn every_instruction_set_gives_the_same_bits() {
                     factor: rng.u64(..),
                 };
                 let sources: Vec<_> = inputs.iter().map(source).collect();
-                let continues = rng.bool();
+                let partials = rng.usize(..3);
                 let results = levels.iter().flat_map(|&level| {
                     let mut outputs =
                         [vec![0xa5u8; skew + bytes + 64], vec![0xa5; skew + bytes + 64]];
@@ -33,7 +33,7 @@ fn every_instruction_set_gives_the_same_bits() {
                         sources: &sources,
                         targets: &targets,
                         bytes,
-                        continues,
+                        partials,
                         divisor: ranks,
                     };
                     // SAFETY: the vectors hold `bytes` from those addresses.

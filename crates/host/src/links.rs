@@ -1,0 +1,196 @@
+//! Queues to and from other ranks: in shared memory on this machine, and over the network beyond.
+
+use std::sync::Arc;
+
+use allhands_control::Membership;
+use allhands_core::Result;
+use allhands_net::{Label, Network, Peer};
+use allhands_transport::Header;
+
+use crate::Progress;
+use crate::layout::Duplex;
+
+/// What the links of all lanes share.
+pub(crate) struct Reach {
+    membership: Arc<Membership>,
+    network: Option<Arc<Network>>,
+    /// By rank, once needed.
+    peers: Vec<Option<Arc<Peer>>>,
+    /// The peers whose messages have not all left this rank.
+    unflushed: Vec<usize>,
+    /// Whether a link that is not ready should fail if its peer is gone.
+    pub(crate) is_suspicious: bool,
+}
+
+impl Reach {
+    pub(crate) fn new(membership: &Arc<Membership>, network: Option<Arc<Network>>) -> Self {
+        let peers = vec![None; if network.is_some() { membership.ranks() } else { 0 }];
+        let membership = Arc::clone(membership);
+        Self { membership, network, peers, unflushed: Vec::new(), is_suspicious: false }
+    }
+
+    #[inline]
+    pub(crate) fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// Starts to connect `rank` if it is on another machine.
+    #[inline]
+    pub(crate) fn open(&mut self, rank: usize) -> Result<()> {
+        if let Some(network) = &self.network
+            && self.peers[rank].is_none()
+            && !self.membership.machines().is_local(rank)
+        {
+            self.peers[rank] = Some(network.peer(rank)?);
+        }
+        Ok(())
+    }
+
+    /// Pushes out what was sent. A call ends only then, as its process may exit straight after.
+    #[inline]
+    pub(crate) fn flush(&mut self) -> Result<Progress> {
+        let mut index = 0;
+        while let Some(&rank) = self.unflushed.get(index) {
+            let peer = self.peer(rank);
+            let mut link = peer.link();
+            // A peer that is gone may have got everything, and only not said so.
+            let is_flushed = link.poll().map(|_| link.is_flushed() || peer.is_lost())?;
+            drop(link);
+            if is_flushed {
+                self.unflushed.swap_remove(index);
+            } else {
+                index += 1;
+            }
+        }
+        Ok(if index == 0 { Progress::Done } else { Progress::Blocked })
+    }
+
+    #[inline]
+    fn peer(&self, rank: usize) -> &Peer {
+        self.peers[rank].as_ref().expect("a link is opened before it is used")
+    }
+
+    /// What `look` finds, or `None`; or an error if it never will, because `rank` is gone.
+    #[inline]
+    fn look_nearby<T>(&self, rank: usize, look: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
+        // Asked first: whatever a peer sent before it went is there by the time we look.
+        let is_gone = self.is_suspicious && self.membership.is_gone(rank);
+        match look() {
+            None if is_gone => Err(self.membership.departure_of(rank)),
+            found => Ok(found),
+        }
+    }
+
+    fn look_afar<T>(
+        &self,
+        rank: usize,
+        look: impl Fn(&allhands_net::Link) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let peer = self.peer(rank);
+        let (is_lost, mut link) = (peer.is_lost(), peer.link());
+        if let Some(found) = look(&link) {
+            return Ok(Some(found));
+        }
+        link.poll().map_err(|error| error.about(rank))?;
+        match look(&link) {
+            None if is_lost => Err(self.membership.departure_of(rank)),
+            found => Ok(found),
+        }
+    }
+}
+
+/// One queue to and one from each rank. A rank of another machine must be [opened](Reach::open).
+pub(crate) struct Lane<const DEPTH: usize> {
+    /// By index on this machine.
+    local: Vec<Duplex<DEPTH>>,
+    /// The network's channel.
+    channel: usize,
+}
+
+impl<const DEPTH: usize> Lane<DEPTH> {
+    pub(crate) fn new(local: Vec<Duplex<DEPTH>>, channel: usize) -> Self {
+        Self { local, channel }
+    }
+
+    #[inline]
+    fn local(&mut self, reach: &Reach, rank: usize) -> Option<&mut Duplex<DEPTH>> {
+        Some(&mut self.local[reach.membership.machines().local_index(rank)?])
+    }
+
+    /// Where to write the next message to `rank`, of `bytes`, if there is room.
+    #[inline]
+    pub(crate) fn vacant(
+        &mut self,
+        reach: &Reach,
+        rank: usize,
+        bytes: usize,
+    ) -> Result<Option<usize>> {
+        let channel = self.channel;
+        match self.local(reach, rank) {
+            Some(Duplex { sender, .. }) => reach.look_nearby(rank, || {
+                sender.vacant().map(|index| sender.slots().slot(index).payload(bytes))
+            }),
+            None => {
+                let outbox = reach.peer(rank).boxes().outbox.address();
+                reach.look_afar(rank, |link| Some(outbox + link.vacant(channel)?))
+            }
+        }
+    }
+
+    /// Sends the [`vacant`](Self::vacant) slot.
+    #[inline]
+    pub(crate) fn publish(&mut self, reach: &mut Reach, rank: usize, label: Label, bytes: usize) {
+        if let Some(Duplex { sender, .. }) = self.local(reach, rank) {
+            let index = sender.vacant().expect("the slot is vacant");
+            let Label { signature, factor, number: tag } = label;
+            // SAFETY: the link gives this rank the slot.
+            unsafe { sender.slots().slot(index).set_header(Header { signature, factor, tag }) };
+            return sender.publish();
+        }
+        let mut link = reach.peer(rank).link();
+        link.publish(self.channel, label, bytes);
+        let is_flushed = link.is_flushed();
+        drop(link);
+        if !is_flushed && !reach.unflushed.contains(&rank) {
+            reach.unflushed.push(rank);
+        }
+    }
+
+    /// Where the next message from `rank`, of `bytes`, lies and what its factor is, if it has come.
+    /// It fails if the message is not from the call that `own` describes.
+    #[inline]
+    pub(crate) fn arrived(
+        &mut self,
+        reach: &Reach,
+        rank: usize,
+        own: &Label,
+        bytes: usize,
+    ) -> Result<Option<(usize, u64)>> {
+        let channel = self.channel;
+        let arrived = match self.local(reach, rank) {
+            Some(Duplex { receiver, .. }) => reach.look_nearby(rank, || {
+                let slot = receiver.slots().slot(receiver.arrived()?);
+                // SAFETY: the link gives this rank the slot.
+                let Header { signature, factor, tag: number } = unsafe { slot.header() };
+                Some((slot.payload(bytes), Label { signature, factor, number }))
+            }),
+            None => {
+                let inbox = reach.peer(rank).boxes().inbox.address();
+                reach.look_afar(rank, |link| {
+                    link.arrived(channel, 0).map(|(at, label)| (inbox + at, label))
+                })
+            }
+        };
+        let Some((address, theirs)) = arrived? else { return Ok(None) };
+        own.verify(reach.membership.rank(), rank, &theirs).map(|()| Some((address, theirs.factor)))
+    }
+
+    /// Hands the [`arrived`](Self::arrived) slot back.
+    #[inline]
+    pub(crate) fn release(&mut self, reach: &Reach, rank: usize) {
+        match self.local(reach, rank) {
+            Some(Duplex { receiver, .. }) => receiver.release(),
+            None => reach.peer(rank).link().release(self.channel),
+        }
+    }
+}
