@@ -7,16 +7,17 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 
 constexpr u32 THREADS = 512;
-constexpr u32 MAX_RANKS = 64;
+constexpr u32 MAX_RANKS = 64;  // on one machine
 constexpr u32 MAX_BLOCKS = 64;
 constexpr u32 MAX_STRIPES = 32;
 constexpr u32 MAX_OPERANDS = 6 * MAX_RANKS;
 constexpr u32 DIRECT_RANKS = 16;
 constexpr u32 LANES = 2;
 constexpr u32 LINK_DEPTH = 2;
+constexpr u32 NET_DEPTH = 4;
 constexpr u32 LINES_PER_THREAD = 2;
 constexpr u32 INLINE_TRANSFERS = 16;
-constexpr u32 STAGED_TRANSFERS = 112;
+constexpr u32 STAGED_PACKS = 240;
 
 enum DataType : u8 { I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2 };
 enum Fold : u8 { SUM, PRODUCT, MAX, MIN, DIVIDED_SUM, SCALED_SUM };
@@ -46,34 +47,73 @@ struct alignas(32) StripePort {
 };
 static_assert(sizeof(StripePort) == 32);
 
+// What a message over the network says about itself.
+struct Label {
+    u64 signature, factor, number, bytes;
+};
+
+// One channel to and from a rank of another machine, in pinned host memory. The counts wrap.
+struct alignas(128) Gate {
+    struct alignas(128) {
+        u32 arrived, credited, gone;
+    } by_proxy;
+    struct alignas(128) {
+        u32 sent, consumed;
+    } by_kernel;
+    Label incoming[NET_DEPTH], outgoing[NET_DEPTH];
+};
+static_assert(sizeof(Gate) == 512);
+
+// The first of some neighbouring channels to one peer: its gate, and its slots in one direction.
+struct alignas(16) Remote {
+    Gate* gate;
+    char* slots;
+};
+
 // What only this rank touches. The counters live here, not in arguments, so that graphs can replay.
 struct Counters {
     struct Block {
         u64 calls;
         u64 small_calls;
+        u64 collectives;  // also those that this block had no part in
         u64 messages[MAX_RANKS][LANES][2];  // received, sent
     } blocks[MAX_BLOCKS];
     u64 stripes[MAX_RANKS][2][MAX_STRIPES];  // received, sent
     u32 failed;
 };
-static_assert(sizeof(Counters) == 164872);
+static_assert(sizeof(Counters) == 165384);
+
+// What a block is waiting for. The host clears `peer` when it has looked, unless that is IN_STREAM.
+struct Stall {
+    u64 peer;  // one more than in `Status`
+    u64 signature;
+    u64 mark;  // a collective's number, or what changes as a transfer goes on
+    u64 seal;  // ties the three together, as the host may read while they are rewritten
+};
+constexpr u64 IN_STREAM = ~0ull;
+constexpr u64 SEAL_FACTOR = 0x9e3779b97f4a7c15;
+constexpr u32 STALLS = 512;
 
 // Pinned host memory, by which the host ends waits and the kernels report.
 struct Status {
     u32 abort;
     u32 trouble;
-    u64 peer, number, own_signature, peer_signature;
+    u64 peer;  // an index on this machine, or MAX_RANKS plus a rank
+    u64 number, own_signature, peer_number, peer_signature;
     u32 gone[MAX_RANKS];
+    u64 finished;  // the collectives that block 0 has done its part in
+    Stall stalls[STALLS];
 };
-static_assert(sizeof(Status) == 296);
+static_assert(sizeof(Status) == 16696);
 
+// Kernels know the ranks of this machine by their indices on it.
 struct Comm {
-    char* const* arenas;
+    char* const* arenas;  // for each peer the one that it writes to this rank, then the reverse
     Counters* counters;
     Status* status;
     u32 rank, ranks;
     u32 lines_at, tiles_at, stripe_ports_at, stripe_tiles_at;
-    u32 tile_bytes, stripe_tile_bytes, stripes, padding;
+    u32 tile_bytes, stripe_tile_bytes, stripes, all_ranks;
 };
 static_assert(sizeof(Comm) == 64);
 
@@ -92,24 +132,34 @@ struct Call {
 };
 static_assert(sizeof(Call) == 56);
 
-enum Place : u8 { NOWHERE, INPUT, OUTPUT, LINK };
-enum Action : u8 { REDUCES = 1, CONTINUES = 2, FINISHES = 4, IS_TARGET = 8 };
+enum Place : u8 { NOWHERE, INPUT, OUTPUT, LINK, NETWORK };
+enum Action : u8 { REDUCES = 1, FINISHES = 2, IS_TARGET = 4 };
+
+// What all operands of a move say alike, but for their place and IS_TARGET.
+struct alignas(8) Head {
+    Place place;
+    u8 action, sources, targets, partials, lane;
+    u16 rank;  // over the network a rank, and otherwise an index
+};
 
 // A source or target of a plan's move. A move's operands are adjacent, sources first.
-struct alignas(8) Operand {
-    Place place;
-    u8 rank;
-    u8 index;  // of the block or the lane
-    u8 slice, lag, action, sources, targets;
+struct alignas(16) Operand {
+    Head head;
+    u16 block, slice, span, lag;
 };
-static_assert(sizeof(Operand) == 8);
 
-// A plan, and how this call cuts its data. Block `b` of `g` runs round `r` on tile `r * g + b`.
+struct Entry {
+    Operand operand;
+    Remote remote;
+};
+static_assert(sizeof(Entry) == 32);
+
+// A plan, and how this call cuts its data. Block `b` of `g` runs round `r` on chunk `r * g + b`.
 struct Program {
-    const Operand* operands;  // `width` for each step
-    u64 slice_bytes;
-    u32 tile_bytes, rounds, iterations;
-    u16 steps, width;
+    const Entry* entries;  // by channel, then `width` for each step
+    u32 tile_bytes, rounds, iterations, steps;
+    u16 width, channels;
+    u32 slices;
 };
 static_assert(sizeof(Program) == 32);
 
@@ -118,26 +168,36 @@ struct Buffers {
     char* output;
 };
 
+// Processes that share a GPU without MPS take turns on it, and a kernel that waits wastes its whole
+// turn. So each launch runs one iteration, and the stream waits for the peers in between.
+struct Turns {
+    u32* tokens;  // null for one launch. By receiver and sender: blocks that have ended an iteration
+    u32 iteration, padding;
+};
+
 struct PlanArguments {
     Comm comm;
     Call call;
     Program staged, direct;
     u32 offers;       // whether `offered` holds this rank's buffers as each peer sees them
     u32 hears_first;  // whether the first step needs anything from a peer
+    Turns turns;
     Buffers offered[DIRECT_RANKS];
 };
-static_assert(sizeof(PlanArguments) == 448);
+static_assert(sizeof(PlanArguments) == 464);
 
 struct Transfer {
     char* buffer;
     u64 bytes;
     u64 signature;  // for a send to this rank itself, the address of its receive
-    u32 tile_bytes;
-    u16 queue;  // the transfers of one peer and direction share one
-    u8 peer;
+    u16 tile_units;  // of 128 bytes
+    u16 queue;       // the transfers of one peer and direction share one
+    u16 peer;        // as in a `Head`
+    u8 stripes;
     bool sends;
+    Remote remote;  // null on this machine
 };
-static_assert(sizeof(Transfer) == 32);
+static_assert(sizeof(Transfer) == 48);
 
 struct TransferArguments {
     Comm comm;
@@ -145,11 +205,11 @@ struct TransferArguments {
     u32 count, blocks_per_queue;
     Transfer first[INLINE_TRANSFERS];
 };
-static_assert(sizeof(TransferArguments) == 592);
+static_assert(sizeof(TransferArguments) == 848);
 
 struct StageArguments {
-    Transfer* list;
+    uint4* to;
     u64 count;
-    Transfer transfers[STAGED_TRANSFERS];
+    uint4 packs[STAGED_PACKS];
 };
-static_assert(sizeof(StageArguments) == 3600);
+static_assert(sizeof(StageArguments) == 3856);

@@ -15,6 +15,13 @@ struct Greeting {
     INLINE Greeting(const Comm& comm, const Call& call)
         : comm(comm), call(call), number(comm.counters->blocks[blockIdx.x].calls + 1) {}
 
+    // Call it before the kernel's first barrier.
+    INLINE void enter() const {
+        if (threadIdx.x != 0) return;
+        current_signature = call.signature;
+        current_mark = comm.counters->blocks[blockIdx.x].collectives + 1;
+    }
+
     INLINE bool has_peer() const { return threadIdx.x < comm.ranks && threadIdx.x != comm.rank; }
 
     INLINE u64 own_factor() const {
@@ -61,6 +68,13 @@ struct Greeting {
 
     // Call it after a barrier, by which every thread has read the old count.
     INLINE void count() const {
-        if (threadIdx.x == 0) comm.counters->blocks[blockIdx.x].calls = number;
+        Counters::Block* blocks = comm.counters->blocks;
+        if (threadIdx.x == 0) {
+            blocks[blockIdx.x].calls = number;
+            blocks[blockIdx.x].collectives = current_mark;
+            if (blockIdx.x == 0) store_relaxed(&comm.status->finished, number);
+        }
+        for (u32 absent = gridDim.x + threadIdx.x; blockIdx.x == 0 && absent < MAX_BLOCKS; absent += blockDim.x)
+            blocks[absent].collectives = number;
     }
 };

@@ -2,4 +2,5 @@
 #include "one_shot.cuh"
 #include "probe.cuh"
 #include "run_plan.cuh"
+#include "stage.cuh"
 #include "transfers.cuh"

@@ -23,6 +23,16 @@ INLINE u64 load_acquire(const u64* from) {
     return value;
 }
 
+INLINE u32 load_acquire(const u32* from) {
+    u32 value;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+INLINE void store_relaxed(u32* to, u32 value) {
+    asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
 INLINE void store_relaxed(u64* to, u64 value) {
     asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
@@ -30,6 +40,10 @@ INLINE void store_relaxed(u64* to, u64 value) {
 // After a barrier, this publishes what the whole block wrote before it.
 INLINE void store_release(u64* to, u64 value) {
     asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+INLINE void store_release(u32* to, u32 value) {
+    asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
 INLINE void store_line(Line* to, u64 value, u32 flag) {
@@ -85,6 +99,11 @@ template <class To, class From> INLINE To bit_cast(const From& from) {
     To to;
     memcpy(&to, &from, sizeof to);
     return to;
+}
+
+// Sixteen bytes that no kernel of this launch writes.
+template <class T> INLINE T load_constant(const T* from) {
+    return bit_cast<T>(__ldg(reinterpret_cast<const uint4*>(from)));
 }
 
 INLINE u64 nanoseconds() {

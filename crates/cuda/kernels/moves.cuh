@@ -90,7 +90,7 @@ template <class T, Family FAMILY> struct Reduce {
                     const u64 factor = source_factors[move.first + base + source];
 #pragma unroll
                     for (u32 index = 0; index < PACKS; index++)
-                        totals[index].add(loaded[source][index], source == 0 && base == 0, factor, how);
+                        totals[index].add(loaded[source][index], source == 0 && base == 0, base + source, factor, how);
                 }
             }
             Pack results[PACKS];

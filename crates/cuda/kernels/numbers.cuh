@@ -92,7 +92,7 @@ enum Family { ADDS, MULTIPLIES, COMPARES };
 struct Arithmetic {
     Fold fold;
     bool is_signed;
-    bool continues;  // the first source is a partial result, which is scaled already
+    u8 partials;  // so many sources at the front are scaled already
     u16 divisor;
 };
 
@@ -106,9 +106,9 @@ template <class T, Family FAMILY, class Pack> struct Accumulator {
     };
     Wide total[N];
 
-    INLINE void add(Pack pack, bool is_first, u64 factor, Arithmetic how) {
+    INLINE void add(Pack pack, bool is_first, u32 source, u64 factor, Arithmetic how) {
         const auto elements = bit_cast<Elements>(pack);
-        const bool scaled = how.fold == SCALED_SUM && !(is_first && how.continues);
+        const bool scaled = how.fold == SCALED_SUM && source >= how.partials;
         const Wide scale = scaled ? T::widen(Bits(factor)) : Wide(1);
 #pragma unroll
         for (u32 index = 0; index < N; index++) {
@@ -145,9 +145,9 @@ template <class T, Family FAMILY, class Pack> struct Accumulator {
     }
 };
 
-INLINE Arithmetic arithmetic_of(const Call& call, u32 ranks, bool continues, bool finishes) {
+INLINE Arithmetic arithmetic_of(const Call& call, u32 ranks, u8 partials, bool finishes) {
     const bool is_signed = call.type == I8 || call.type == I32 || call.type == I64;
-    return {call.fold, is_signed, continues, u16(call.fold == DIVIDED_SUM && finishes ? ranks : 1)};
+    return {call.fold, is_signed, partials, u16(call.fold == DIVIDED_SUM && finishes ? ranks : 1)};
 }
 
 template <template <class, Family> class Loop, class T, class... Arguments>

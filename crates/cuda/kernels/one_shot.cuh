@@ -49,7 +49,7 @@ template <class T, Family FAMILY> struct ReduceLines {
 #pragma unroll 1
         for (u32 rank = 0; rank < comm->ranks; rank++) {
             if (rank % LINE_BATCH == 0) receive_batch(*comm, share, rank, comm->ranks, own);
-            total.add(received[rank % LINE_BATCH][threadIdx.x], rank == 0, small_factors[rank], how);
+            total.add(received[rank % LINE_BATCH][threadIdx.x], rank == 0, rank, small_factors[rank], how);
         }
         return total.finish(how);
     }
@@ -78,7 +78,7 @@ INLINE u64 send(const Comm& comm, const Call& call, Share share) {
 INLINE void combine(const Comm& comm, const Call& call, Share share, u64 own) {
     char* output = call.output + share.offset;
     if (call.reduces) {
-        const u64 total = dispatch<ReduceLines>(call, &comm, share, arithmetic_of(call, comm.ranks, false, true), own);
+        const u64 total = dispatch<ReduceLines>(call, &comm, share, arithmetic_of(call, comm.ranks, 0, true), own);
         return store_word(output, total, share.bytes);
     }
     const u32 first = call.all_send ? 0 : call.root, senders = call.all_send ? comm.ranks : 1;
@@ -102,6 +102,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void one_shot(const __grid_c
     const Greeting greeting(comm, call);
     u64& small_calls = comm.counters->blocks[blockIdx.x].small_calls;
     const u32 flag = small_calls % FLAG_PERIOD + 1;
+    greeting.enter();
     if (any_failed(load_relaxed(&comm.counters->failed))) return;
     greeting.send({});
 

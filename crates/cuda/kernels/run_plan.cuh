@@ -1,12 +1,13 @@
 // Runs any plan. Each block is a channel of its own, with its own links to its twins.
 #pragma once
+#include "gate.cuh"
 #include "greeting.cuh"
 #include "moves.cuh"
 
 // How long a failed rank keeps its buffers for peers that may still be using them.
 constexpr u64 GRACE_NANOSECONDS = 100'000'000;
 
-__shared__ Operand operands[MAX_OPERANDS];
+__shared__ Head heads[MAX_OPERANDS];
 __shared__ u32 operand_bytes[MAX_OPERANDS];
 __shared__ u64 messages[MAX_RANKS][LANES][2];
 __shared__ u64 factors[MAX_RANKS];
@@ -14,66 +15,76 @@ __shared__ Buffers buffers[MAX_RANKS];
 
 // One operand of a step, looked after by the thread of the same index.
 struct Duty {
-    Operand operand;
+    Head head;
     bool is_active;
+    Passage passage;
 
-    INLINE bool is_target() const { return operand.action & IS_TARGET; }
-    INLINE u64& count() const { return messages[operand.rank][operand.index][is_target()]; }
+    INLINE bool is_target() const { return head.action & IS_TARGET; }
+    INLINE u64& count() const { return messages[head.rank][head.lane][is_target()]; }
 
     // Works out the operand's address, and waits for its link. Returns false on failure.
-    INLINE bool prepare(const PlanArguments& arguments, const Program& program, u32 iteration, u32 step) {
-        const Comm& comm = arguments.comm;
-        const Call& call = arguments.call;
+    INLINE bool prepare(const Greeting& greeting, const Program& program, u32 iteration, u32 step) {
+        const Comm& comm = greeting.comm;
+        const Call& call = greeting.call;
         is_active = false;
         if (threadIdx.x >= program.width) return true;
-        const u64* encoded = reinterpret_cast<const u64*>(program.operands) + step * program.width + threadIdx.x;
-        operands[threadIdx.x] = operand = bit_cast<Operand>(__ldg(encoded));
-        const u32 round = iteration - operand.lag, peer = operand.rank;
+        const u32 row = blockIdx.x % program.channels * program.steps + step;
+        const Entry* entry = program.entries + row * program.width + threadIdx.x;
+        const Operand operand = load_constant(&entry->operand);
+        heads[threadIdx.x] = head = operand.head;
+        const u32 round = iteration - operand.lag, peer = head.rank;
         operand_bytes[threadIdx.x] = 0;
-        is_active = operand.place != NOWHERE && round < program.rounds;
+        is_active = head.place != NOWHERE && round < program.rounds;
         if (!is_active) return true;
 
-        const u64 within = min((u64(round) * gridDim.x + blockIdx.x) * program.tile_bytes, program.slice_bytes);
-        const u64 start = min(operand.slice * program.slice_bytes + within, call.bytes);
-        operand_bytes[threadIdx.x] =
-            min(u64(program.tile_bytes), min(program.slice_bytes - within, call.bytes - start));
+        const u64 chunk = u64(round) * gridDim.x + blockIdx.x;
+        const u64 start = min((chunk * program.slices + operand.slice) * program.tile_bytes, call.bytes);
+        const u32 bytes = operand_bytes[threadIdx.x] = min(u64(operand.span) * program.tile_bytes, call.bytes - start);
+        char*& address = addresses[threadIdx.x];
+        if (head.place == NETWORK) {
+            Label label{call.signature, greeting.own_factor(), greeting.number, bytes};
+            const Remote remote = load_constant(&entry->remote);
+            address = passage.open(comm, remote, blockIdx.x * LANES, peer, is_target(), label);
+            source_factors[threadIdx.x] = label.factor;
+            return address;
+        }
         source_factors[threadIdx.x] = factors[peer];
-        if (operand.place != LINK) {
-            char* buffer = operand.place == INPUT ? buffers[peer].input : buffers[peer].output;
-            addresses[threadIdx.x] = buffer + operand.index * call.bytes + start;
+        if (head.place != LINK) {
+            char* buffer = head.place == INPUT ? buffers[peer].input : buffers[peer].output;
+            address = buffer + operand.block * call.bytes + start;
             return true;
         }
         const u64 message = count();
         const Port* own = port(comm, comm.rank, peer);
         if (is_target()) {
-            addresses[threadIdx.x] = tile(comm, peer, comm.rank, operand.index, message);
-            return wait_to_reach(comm, peer, &own->consumed[operand.index],
-                                 max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH);
+            address = tile(comm, peer, comm.rank, head.lane, message);
+            return wait_to_reach(comm, peer, &own->consumed[head.lane], max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH);
         }
-        addresses[threadIdx.x] = tile(comm, comm.rank, peer, operand.index, message);
-        return wait_to_reach(comm, peer, &own->arrived[operand.index], message + 1);
+        address = tile(comm, comm.rank, peer, head.lane, message);
+        return wait_to_reach(comm, peer, &own->arrived[head.lane], message + 1);
     }
 
     // Call it after the barrier that ends the step's moves.
     INLINE void signal(const Comm& comm) const {
-        if (!is_active || operand.place != LINK) return;
-        Port* theirs = port(comm, operand.rank, comm.rank);
+        if (is_active && head.place == NETWORK) passage.close(is_target());
+        if (!is_active || head.place != LINK) return;
+        Port* theirs = port(comm, head.rank, comm.rank);
         // Handing a slot back needs no fence: its loads returned before their values were stored.
-        if (is_target()) store_release(&theirs->arrived[operand.index], ++count());
-        else store_relaxed(&theirs->consumed[operand.index], ++count());
+        if (is_target()) store_release(&theirs->arrived[head.lane], ++count());
+        else store_relaxed(&theirs->consumed[head.lane], ++count());
     }
 };
 
 INLINE void run_moves(const PlanArguments& arguments, u32 width) {
     u32 turn = threadIdx.x / WARP;
-    for (u32 first = 0; first < width && operands[first].place != NOWHERE;) {
-        const Operand head = operands[first];
+    for (u32 first = 0; first < width && heads[first].place != NOWHERE;) {
+        const Head head = heads[first];
         const Move move{u16(first), head.sources, head.targets, operand_bytes[first], turn % WARPS};
         first += head.sources + head.targets;
         if (move.bytes == 0) continue;
         if (head.action & REDUCES) {
-            const bool continues = head.action & CONTINUES, finishes = head.action & FINISHES;
-            reduce(move, arguments.call, arithmetic_of(arguments.call, arguments.comm.ranks, continues, finishes));
+            const u32 ranks = arguments.comm.all_ranks;
+            reduce(move, arguments.call, arithmetic_of(arguments.call, ranks, head.partials, head.action & FINISHES));
         } else {
             copy(move);
         }
@@ -110,16 +121,18 @@ INLINE void retract(const Greeting& greeting) {
 // All that follows the greeting. Returns false on failure, in every thread alike.
 INLINE bool run(const PlanArguments& arguments, const Greeting& greeting) {
     // A rank that offers nothing knows that the call is staged, and need not hear first.
-    bool has_heard = arguments.hears_first;
-    if (has_heard && any_failed(!greeting.hear(factors, buffers))) return false;
+    bool has_heard = arguments.hears_first || arguments.turns.tokens;
+    if (arguments.hears_first && any_failed(!greeting.hear(factors, buffers))) return false;
     const bool is_direct = arguments.offers && __syncthreads_and(!greeting.has_peer() || buffers[threadIdx.x].input);
 
     const Program& program = is_direct ? arguments.direct : arguments.staged;
-    for (u32 iteration = 0; iteration < program.iterations; iteration++) {
+    const Turns turns = arguments.turns;
+    const u32 end = turns.tokens ? turns.iteration + 1 : program.iterations;
+    for (u32 iteration = turns.iteration; iteration < end; iteration++) {
         for (u32 step = 0; step < program.steps; step++) {
             Duty duty;
             const bool is_retracted = is_direct && iteration > 0 && !offer_stands(greeting);
-            if (any_failed(!duty.prepare(arguments, program, iteration, step) || is_retracted)) return false;
+            if (any_failed(!duty.prepare(greeting, program, iteration, step) || is_retracted)) return false;
             run_moves(arguments, program.width);
             __syncthreads();
             duty.signal(arguments.comm);
@@ -138,13 +151,20 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void run_plan(const __grid_c
     const bool keeps_count = threadIdx.x < comm.ranks * LANES * 2;
     if (keeps_count) (&messages[0][0][0])[threadIdx.x] = saved_messages[threadIdx.x];
     if (threadIdx.x == 0) buffers[comm.rank] = {arguments.call.input, arguments.call.output};
+    greeting.enter();
     if (any_failed(load_relaxed(&comm.counters->failed))) return;
 
-    greeting.send(arguments.offers ? arguments.offered[threadIdx.x % DIRECT_RANKS] : Buffers{});
+    const auto [tokens, iteration, _] = arguments.turns;
+    if (iteration == 0) greeting.send(arguments.offers ? arguments.offered[threadIdx.x % DIRECT_RANKS] : Buffers{});
+    else if (greeting.has_peer()) atomicSub_system(tokens + comm.rank * MAX_RANKS + threadIdx.x, 1);
     if (!run(arguments, greeting)) {
         if (arguments.offers) retract(greeting);
         return;
     }
     if (keeps_count) saved_messages[threadIdx.x] = (&messages[0][0][0])[threadIdx.x];
-    greeting.count();
+    const bool is_last = !tokens || iteration + 1 == arguments.staged.iterations;
+    if (tokens && threadIdx.x == 0 && blockIdx.x == 0) report_stall(comm.status, is_last ? 0 : IN_STREAM);
+    if (is_last) return greeting.count();
+    __threadfence_system();
+    if (greeting.has_peer()) atomicAdd_system(tokens + threadIdx.x * MAX_RANKS + comm.rank, 1);
 }

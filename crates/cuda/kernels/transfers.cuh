@@ -3,12 +3,14 @@
 // takes its tiles in order, so the two ends need not use as many blocks as each other.
 #pragma once
 #include "arena.cuh"
+#include "gate.cuh"
 #include "moves.cuh"
 #include "wait.cuh"
 
 // Thread 0's part before a tile is copied. Returns false on failure.
 INLINE bool prepare_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 message, u64 offset) {
     const u32 peer = transfer.peer;
+    current_mark = message;
     addresses[!transfer.sends] = transfer.buffer + offset;
     if (peer == comm.rank) {
         addresses[1] = reinterpret_cast<char*>(transfer.signature) + offset;
@@ -29,11 +31,32 @@ INLINE bool prepare_tile(const Comm& comm, const Transfer& transfer, u32 stripe,
     return theirs == transfer.signature;
 }
 
+INLINE u32 tile_bytes(const Transfer& transfer) { return transfer.tile_units * 128; }
+
+INLINE bool move_remote_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 offset, Move move) {
+    Passage passage;
+    bool is_open = true;
+    if (threadIdx.x == 0) {
+        Label label{transfer.signature, 0, 0, move.bytes};
+        addresses[!transfer.sends] = transfer.buffer + offset;
+        is_open = addresses[transfer.sends] =
+            passage.open(comm, transfer.remote, stripe, transfer.peer, transfer.sends, label);
+    }
+    if (any_failed(!is_open)) return false;
+    copy(move);
+    __syncthreads();
+    if (threadIdx.x == 0) passage.close(transfer.sends);
+    return true;
+}
+
 INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 offset) {
+    const Move move{0, 1, 1, u32(min(u64(tile_bytes(transfer)), transfer.bytes - offset)), threadIdx.x / WARP};
+    if (threadIdx.x == 0) current_signature = transfer.signature;
+    if (transfer.remote.gate) return move_remote_tile(comm, transfer, stripe, offset, move);
     u64& count = comm.counters->stripes[transfer.peer][transfer.sends][stripe];
     const u64 message = threadIdx.x == 0 ? count : 0;
     if (any_failed(threadIdx.x == 0 && !prepare_tile(comm, transfer, stripe, message, offset))) return false;
-    copy({0, 1, 1, u32(min(u64(transfer.tile_bytes), transfer.bytes - offset)), threadIdx.x / WARP});
+    copy(move);
     __syncthreads();
     if (threadIdx.x == 0 && transfer.peer != comm.rank) {
         StripePort* theirs = stripe_port(comm, transfer.peer, comm.rank, stripe);
@@ -52,17 +75,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void transfer(const __grid_c
         const Transfer each = arguments.list ? arguments.list[index] : arguments.first[index];
         // An empty transfer is one empty tile, so that it too needs its match.
         const u64 end = each.queue == queue ? max(each.bytes, 1ull) : 0;
-        for (u64 row = 0; row < end; row += comm.stripes * each.tile_bytes) {
-            for (u32 stripe = first_stripe; stripe < comm.stripes; stripe += arguments.blocks_per_queue) {
-                const u64 offset = row + stripe * each.tile_bytes;
+        for (u64 row = 0; row < end; row += each.stripes * tile_bytes(each)) {
+            for (u32 stripe = first_stripe; stripe < each.stripes; stripe += arguments.blocks_per_queue) {
+                const u64 offset = row + stripe * tile_bytes(each);
                 if (offset < end && !move_tile(comm, each, stripe, offset)) return;
             }
         }
     }
-}
-
-// Carries a list too long for `transfer`'s arguments to the device, a piece at a time. Arguments are
-// copied at launch and kept by graphs, so no host buffer has to outlive the call.
-extern "C" __global__ void stage_transfers(const __grid_constant__ StageArguments arguments) {
-    if (threadIdx.x < arguments.count) arguments.list[threadIdx.x] = arguments.transfers[threadIdx.x];
 }

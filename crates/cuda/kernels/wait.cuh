@@ -7,12 +7,15 @@ constexpr u32 SPINS_BETWEEN_LOOKS = 2048;
 
 // Fails this rank for good: running kernels stop waiting, and later ones do nothing. The first
 // trouble reaches the host before the kernel ends, and so before the stream moves on.
-OUTLINE void fail(Counters* counters, Status* status, Trouble trouble, u32 peer, u64 own = 0, u64 theirs = 0) {
+OUTLINE void fail(Counters* counters, Status* status, Trouble trouble, u32 peer, u64 own = 0, u64 theirs = 0,
+                  u64 calls_ahead = 0) {
     if (atomicExch(&counters->failed, 1) != 0 || trouble == NO_TROUBLE) return;
     volatile Status* report = status;
     report->peer = peer;
     // Block 0 is in every collective, and has not counted one that failed.
-    report->number = load_relaxed(&counters->blocks[0].calls) + 1;
+    const u64 number = load_relaxed(&counters->blocks[0].calls) + 1;
+    report->number = number;
+    report->peer_number = number + calls_ahead;
     report->own_signature = own;
     report->peer_signature = theirs;
     __threadfence_system();
@@ -20,27 +23,43 @@ OUTLINE void fail(Counters* counters, Status* status, Trouble trouble, u32 peer,
     __threadfence_system();
 }
 
+// What this block is doing, as in a `Stall`.
+__shared__ u64 current_signature, current_mark;
+
+INLINE void report_stall(Status* status, u64 peer) {
+    Stall* stall = &status->stalls[blockIdx.x % STALLS];
+    store_relaxed(&stall->signature, current_signature);
+    store_relaxed(&stall->mark, current_mark);
+    store_relaxed(&stall->seal, (current_mark * SEAL_FACTOR + peer) * SEAL_FACTOR + current_signature);
+    store_relaxed(&stall->peer, peer);
+}
+
 enum Outlook { WAIT_ON, LAST_CHANCE, GIVE_UP };
 
-OUTLINE Outlook look_around(Counters* counters, Status* status, u32 peer, Outlook before) {
+OUTLINE Outlook look_around(Counters* counters, Status* status, u32 peer, const u32* gone, Outlook before) {
     if (before == LAST_CHANCE || load_relaxed(&counters->failed) || load_relaxed(&status->abort)) {
         fail(counters, status, before == LAST_CHANCE ? DEPARTURE : NO_TROUBLE, peer);
         return GIVE_UP;
     }
+    report_stall(status, peer + 1);
     // A peer may have sent what we wait for just before it left.
-    return load_relaxed(&status->gone[peer]) ? LAST_CHANCE : WAIT_ON;
+    return load_acquire(gone) ? LAST_CHANCE : WAIT_ON;
 }
 
 // Spins until `ready()`, which depends on `peer`. Returns false if the rank has failed instead.
-template <class Ready> INLINE bool wait_for(const Comm& comm, u32 peer, Ready ready) {
+template <class Ready> INLINE bool wait_for(const Comm& comm, u32 peer, const u32* gone, Ready ready) {
     Outlook outlook = WAIT_ON;
 #pragma unroll 1
     for (u32 spins = 1; !ready(); spins++) {
         if (spins % SPINS_BETWEEN_LOOKS != 0) continue;
-        outlook = look_around(comm.counters, comm.status, peer, outlook);
+        outlook = look_around(comm.counters, comm.status, peer, gone, outlook);
         if (outlook == GIVE_UP) return false;
     }
     return true;
+}
+
+template <class Ready> INLINE bool wait_for(const Comm& comm, u32 peer, Ready ready) {
+    return wait_for(comm, peer, &comm.status->gone[peer], ready);
 }
 
 INLINE bool wait_to_reach(const Comm& comm, u32 peer, const u64* counter, u64 value) {

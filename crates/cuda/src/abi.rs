@@ -10,13 +10,14 @@ pub(crate) const MAX_OPERANDS: usize = 6 * MAX_RANKS;
 pub(crate) const DIRECT_RANKS: usize = 16;
 pub(crate) const LINES_PER_THREAD: usize = 2;
 pub(crate) const INLINE_TRANSFERS: usize = 16;
-pub(crate) const STAGED_TRANSFERS: usize = 112;
+pub(crate) const STAGED_PACKS: usize = 240;
+pub(crate) const TILE_UNIT: usize = 128;
 
 pub(crate) const LINE_BYTES: usize = 16;
 pub(crate) const LINE_PAYLOAD: usize = 8;
 pub(crate) const PORT_BYTES: usize = 256;
 pub(crate) const STRIPE_PORT_BYTES: usize = 32;
-pub(crate) const COUNTERS_BYTES: usize = 164872;
+pub(crate) const COUNTERS_BYTES: usize = 165384;
 
 pub(crate) const MISMATCH: u32 = 1;
 pub(crate) const DEPARTURE: u32 = 2;
@@ -24,11 +25,22 @@ pub(crate) const DEPARTURE: u32 = 2;
 pub(crate) const INPUT: u8 = 1;
 pub(crate) const OUTPUT: u8 = 2;
 pub(crate) const LINK: u8 = 3;
+pub(crate) const NETWORK: u8 = 4;
 
 pub(crate) const REDUCES: u8 = 1;
-pub(crate) const CONTINUES: u8 = 2;
-pub(crate) const FINISHES: u8 = 4;
-pub(crate) const IS_TARGET: u8 = 8;
+pub(crate) const FINISHES: u8 = 2;
+pub(crate) const IS_TARGET: u8 = 4;
+
+pub(crate) const IN_STREAM: u64 = !0;
+pub(crate) const SEAL_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[repr(C)]
+pub(crate) struct Stall {
+    pub(crate) peer: AtomicU64,
+    pub(crate) signature: AtomicU64,
+    pub(crate) mark: AtomicU64,
+    pub(crate) seal: AtomicU64,
+}
 
 #[repr(C)]
 pub(crate) struct Status {
@@ -37,8 +49,33 @@ pub(crate) struct Status {
     pub(crate) peer: AtomicU64,
     pub(crate) number: AtomicU64,
     pub(crate) own_signature: AtomicU64,
+    pub(crate) peer_number: AtomicU64,
     pub(crate) peer_signature: AtomicU64,
     pub(crate) gone: [AtomicU32; MAX_RANKS],
+    pub(crate) finished: AtomicU64,
+    pub(crate) stalls: [Stall; 512],
+}
+
+#[repr(C, align(128))]
+pub(crate) struct ByProxy {
+    pub(crate) arrived: AtomicU32,
+    pub(crate) credited: AtomicU32,
+    pub(crate) gone: AtomicU32,
+}
+
+#[repr(C, align(128))]
+pub(crate) struct ByKernel {
+    pub(crate) sent: AtomicU32,
+    pub(crate) consumed: AtomicU32,
+}
+
+/// A label is its signature, factor, number and bytes.
+#[repr(C)]
+pub(crate) struct Gate {
+    pub(crate) by_proxy: ByProxy,
+    pub(crate) by_kernel: ByKernel,
+    pub(crate) incoming: [[AtomicU64; 4]; allhands_net::DEPTH],
+    pub(crate) outgoing: [[AtomicU64; 4]; allhands_net::DEPTH],
 }
 
 macro_rules! plain_structs {
@@ -65,29 +102,37 @@ plain_structs! {
         arenas: usize, counters: usize, status: usize,
         rank: u32, ranks: u32,
         lines_at: u32, tiles_at: u32, stripe_ports_at: u32, stripe_tiles_at: u32,
-        tile_bytes: u32, stripe_tile_bytes: u32, stripes: u32, padding: u32,
+        tile_bytes: u32, stripe_tile_bytes: u32, stripes: u32, all_ranks: u32,
     }
     Call[56] {
         input: usize, output: usize, bytes: usize, signature: u64, factor: u64, factor_at: usize,
         data_type: u8, fold: u8, element_bytes: u8, root: u8,
         all_send: bool, all_receive: bool, split: bool, reduces: bool,
     }
-    Operand[8] { place: u8, rank: u8, index: u8, slice: u8, lag: u8, action: u8, sources: u8, targets: u8 }
+    Remote[16] { gate: usize, slots: usize }
+    Entry[32] {
+        place: u8, action: u8, sources: u8, targets: u8, partials: u8, lane: u8, rank: u16,
+        block: u16, slice: u16, span: u16, lag: u16, remote: Remote,
+    }
     Program[32] {
-        operands: usize, slice_bytes: usize,
-        tile_bytes: u32, rounds: u32, iterations: u32, steps: u16, width: u16,
+        entries: usize, tile_bytes: u32, rounds: u32, iterations: u32, steps: u32,
+        width: u16, channels: u16, slices: u32,
     }
+    Turns[16] { tokens: usize, iteration: u32, padding: u32 }
     Buffers[16] { input: usize, output: usize }
-    PlanArguments[448] {
+    PlanArguments[464] {
         comm: Comm, call: Call, staged: Program, direct: Program,
-        offers: u32, hears_first: u32, offered: [Buffers; DIRECT_RANKS],
+        offers: u32, hears_first: u32, turns: Turns, offered: [Buffers; DIRECT_RANKS],
     }
-    Transfer[32] { buffer: usize, bytes: usize, signature: u64, tile_bytes: u32, queue: u16, peer: u8, sends: bool }
-    TransferArguments[592] {
+    Transfer[48] {
+        buffer: usize, bytes: usize, signature: u64,
+        tile_units: u16, queue: u16, peer: u16, stripes: u8, sends: bool, remote: Remote,
+    }
+    TransferArguments[848] {
         comm: Comm, list: usize, count: u32, blocks_per_queue: u32, first: [Transfer; INLINE_TRANSFERS],
     }
-    StageArguments[3600] { list: usize, count: usize, transfers: [Transfer; STAGED_TRANSFERS] }
+    StageArguments[3856] { to: usize, count: usize, packs: [[u64; 2]; STAGED_PACKS] }
 }
 
-const _: () = assert!(size_of::<Status>() == 296);
+const _: () = assert!(size_of::<Status>() == 16696 && size_of::<Gate>() == 512);
 const _: () = assert!(allhands_plan::LANES == 2 && allhands_plan::LINK_DEPTH == 2);

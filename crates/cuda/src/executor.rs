@@ -1,24 +1,27 @@
 //! A rank's executor: its life, its failures and its registrations.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use allhands_control::{Attendant, Meeting, Membership, mismatch};
+use allhands_control::{Attendant, Meeting, Membership};
 use allhands_core::settings::Settings;
-use allhands_core::{Error, Request, Result, Signature, lock};
+use allhands_core::{Error, Request, Result, lock};
 use allhands_log::info;
-use allhands_plan::Policy;
+use allhands_net::Uplink;
+use allhands_plan::{Cluster, Planner};
 use allhands_sys::Backoff;
 
 use crate::group::{self, Queue};
 use crate::launcher::Launcher;
-use crate::lowering::Programs;
+
 use crate::memory::ImportedMemory;
+use crate::proxy::Proxy;
 use crate::reaper::{self, Buried};
 use crate::resources::Resources;
-use crate::{Gpu, abi};
+use crate::{Gpu, Stream, abi};
 
 /// How long a failed rank waits for its kernels to end. They may be queued behind other work.
 const FAILED_DRAIN: Duration = Duration::from_millis(400);
@@ -27,7 +30,9 @@ const FAILED_DRAIN: Duration = Duration::from_millis(400);
 pub struct Executor {
     pub(crate) membership: Arc<Membership>,
     pub(crate) resources: Arc<Resources>,
-    pub(crate) policy: Policy,
+    planner: Arc<Planner>,
+
+    pub(crate) proxy: Option<Proxy>,
     pub(crate) queue: Mutex<Queue>,
     /// Keys on their way to the registry, whose lock a stuck launch may hold.
     deregistered: Mutex<Vec<u64>>,
@@ -40,16 +45,17 @@ impl Executor {
         membership: &Arc<Membership>,
         settings: &Settings,
         gpu: Gpu,
+        cluster: &Cluster,
+        uplink: Option<Uplink>,
     ) -> Result<Self> {
-        let (rank, ranks) = (membership.rank(), membership.ranks());
-        if ranks > abi::MAX_RANKS {
+        if cluster.machines().iter().any(|machine| machine.ranks.len() > abi::MAX_RANKS) {
             return Err(Error::unsupported(format!(
-                "a communicator can have at most {} GPU ranks",
+                "a communicator can have at most {} GPU ranks on a machine",
                 abi::MAX_RANKS
             )));
         }
-        let (programs, operands) = Programs::lower(rank, ranks);
-        let resources = Arc::new(Resources::new(meeting, gpu, settings, &operands)?);
+        let stream = Stream::new(gpu)?;
+        let resources = Arc::new(Resources::new(meeting, &stream, settings, cluster)?);
         let layout = &resources.layout;
         info!(
             Init,
@@ -59,21 +65,33 @@ impl Executor {
             layout.blocks,
             layout.fewest_blocks
         );
-        let launcher = Launcher::new(membership, &resources, programs, settings);
+        let peers = membership.machines().local().iter().enumerate();
+        for (index, peer) in peers.filter(|(_, peer)| **peer != membership.rank()) {
+            let way = match resources.far >> index & 1 {
+                1 => "SHM/direct/direct",
+                _ if membership.is_sibling(*peer) => "P2P/direct pointer",
+                _ => "P2P/IPC",
+            };
+            info!(Init, "Channel 00/0 : {} -> {peer} via {way}", membership.rank());
+        }
+        let proxy =
+            uplink.map(|uplink| Proxy::start(meeting, membership, settings, &resources, uplink));
+        let planner = Arc::new(Planner::new(cluster, settings, &layout.profile()));
+        let launcher = Launcher::new(membership, &resources, &planner, settings, &stream)?;
         Ok(Self {
             membership: Arc::clone(membership),
-            policy: Policy::new(settings, layout.crossovers(), ranks),
+            planner,
+            proxy: proxy.transpose()?,
             queue: Mutex::new(Queue::new(launcher, &resources, settings.graph_mixing)?),
             deregistered: Mutex::default(),
-
             resources,
         })
     }
 
     /// The algorithms that calls get.
     #[inline]
-    pub fn policy(&self) -> &Policy {
-        &self.policy
+    pub fn planner(&self) -> &Planner {
+        &self.planner
     }
 
     /// Queues `requests`: the collectives in order, then the sends and receives together.
@@ -90,32 +108,25 @@ impl Executor {
     #[inline]
     pub fn check(&self) -> Result<()> {
         // Acquire: a kernel writes the details first.
-        match self.resources.status().trouble.load(Acquire) {
+        let (status, path) = (self.resources.status(), self.resources.layout.path.name());
+        match status.trouble.load(Acquire) {
             0 => self.membership.check(),
-            trouble => Err(self
-                .membership
-                .raise(self.explain(trouble).on_link(self.resources.layout.path.name()))),
-        }
-    }
-
-    #[cold]
-    fn explain(&self, trouble: u32) -> Error {
-        let (status, membership) = (self.resources.status(), &self.membership);
-        let [peer, number, own, theirs] =
-            [&status.peer, &status.number, &status.own_signature, &status.peer_signature]
-                .map(|word| word.load(Relaxed));
-        match (trouble, peer as usize) {
-            (abi::MISMATCH, peer) => {
-                mismatch(number, (membership.rank(), Signature(own)), (peer, Signature(theirs)))
-            }
-            (abi::DEPARTURE, peer) if peer < membership.ranks() => membership.departure_of(peer),
-            _ => Error::internal(format!("a kernel reported trouble {trouble} with rank {peer}")),
+            trouble => Err(self.membership.raise(status.explain(trouble, &self.membership, path))),
         }
     }
 
     /// Ends the waits of all kernels, running or queued.
     pub fn abort(&self) {
         self.resources.status().abort.store(1, Release);
+        if let Some(turnstile) = &self.resources.turnstile {
+            (0..self.membership.ranks()).for_each(|peer| turnstile.open_for(peer));
+        }
+    }
+
+    /// Waits until other machines have all that this rank's finished kernels have sent them.
+    pub fn deliver(&self) {
+        self.resources.status().report(&self.membership);
+        self.proxy.iter().for_each(Proxy::deliver);
     }
 
     /// Whether all queued work has run.
@@ -183,12 +194,15 @@ impl Attendant for Executor {
 
     /// Carries news between the kernels and the other ranks.
     fn tick(&self) {
+        self.resources.status().report(&self.membership);
         if self.check().is_err() {
             self.abort();
         }
-        self.membership
-            .gone()
-            .for_each(|peer| self.resources.status().gone[peer].store(1, Release));
+        let local = self.membership.machines().local().iter().enumerate();
+        for (index, _) in local.filter(|(_, peer)| self.membership.is_gone(**peer)) {
+            self.resources.status().gone[index].store(1, Release);
+            self.resources.turnstile.iter().for_each(|turnstile| turnstile.open_for(index));
+        }
         self.withdraw_deregistered();
     }
 }

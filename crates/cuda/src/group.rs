@@ -8,7 +8,6 @@ use std::sync::{Arc, MutexGuard};
 use allhands_core::{Error, Kind, Request, Result, lock};
 use allhands_sys::cuda::Handle;
 
-use crate::abi::INLINE_TRANSFERS;
 use crate::launcher::Launcher;
 use crate::order::{Capturing, Order, capturing};
 use crate::resources::Resources;
@@ -115,10 +114,7 @@ impl<'a> Batch<'a> {
     unsafe fn new(executor: &'a Executor, requests: &'a [Request], forks: bool) -> Result<Self> {
         let (gpu, mut queue) = (&executor.resources.gpu, lock(&executor.queue));
         executor.check()?;
-        if requests.len() > INLINE_TRANSFERS {
-            // Now, because allocating may wait for a sibling's kernel once that is launched.
-            executor.resources.transfer_list(requests.len())?;
-        }
+        queue.launcher.prepare(requests, executor.proxy.as_ref())?;
         let stream = match &queue.own_stream {
             _ if !forks => requests[0].stream,
             Some(own) => own.handle(),
@@ -166,12 +162,11 @@ impl<'a> Batch<'a> {
         else {
             return Ok(());
         };
-        let choice =
-            self.executor.policy.choose(*collective, request.data_type, request.block_bytes())?;
+
         let Queue { launcher, order, .. } = &mut *self.queue;
         let graph = self.capturing.map(|capturing| order.life_of(capturing));
         // SAFETY: the request is valid.
-        unsafe { launcher.collective(*collective, request, choice, self.stream, graph) }
+        unsafe { launcher.collective(*collective, request, self.stream, graph) }
     }
 
     #[inline]
@@ -180,7 +175,7 @@ impl<'a> Batch<'a> {
             return Ok(());
         }
         // SAFETY: the requests are valid.
-        unsafe { self.queue.launcher.transfers(self.requests, self.stream) }
+        unsafe { self.queue.launcher.transfers.launch(self.requests, self.stream) }
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use allhands_sys::cuda::Handle;
 use allhands_sys::cuda::constants::DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
 
 use crate::Gpu;
+use crate::abi::{STAGED_PACKS, StageArguments};
 
 const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
 
@@ -70,7 +71,7 @@ pub(crate) struct Kernels {
     pub(crate) one_shot: Kernel,
     pub(crate) run_plan: Kernel,
     pub(crate) transfer: Kernel,
-    pub(crate) stage_transfers: Kernel,
+    stage: Kernel,
     pub(crate) probe: Kernel,
 }
 
@@ -91,6 +92,32 @@ impl Kernels {
         }
     }
 
+    /// Queues writing `items`, which have no padding and a size that 16 divides, to `address`.
+    ///
+    /// # Safety
+    /// There must be room there. `stream` must be a stream, and the GPU's context must be current.
+    pub(crate) unsafe fn stage<T: Copy>(
+        &self,
+        items: &[T],
+        address: usize,
+        stream: Handle,
+    ) -> Result<()> {
+        const { assert!(size_of::<T>().is_multiple_of(16) && align_of::<T>() >= 8) };
+        // SAFETY: the items are that many initialised and aligned words.
+        let packs = unsafe {
+            std::slice::from_raw_parts(items.as_ptr().cast::<[u64; 2]>(), size_of_val(items) / 16)
+        };
+        for (piece, to) in packs.chunks(STAGED_PACKS).zip((address..).step_by(16 * STAGED_PACKS)) {
+            let mut arguments =
+                StageArguments { to, count: piece.len(), ..StageArguments::default() };
+            arguments.packs[..piece.len()].copy_from_slice(piece);
+            let grid = Grid { blocks: 1, threads: STAGED_PACKS };
+            // SAFETY: the caller's promise.
+            unsafe { self.stage.launch(grid, stream, &[argument(&arguments)]) }?;
+        }
+        Ok(())
+    }
+
     fn load(gpu: Gpu) -> Result<Self> {
         if gpu.attribute(DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 7 {
             return Err(Error::new(ErrorKind::Cuda, format!("the {} is too old", gpu.name()?))
@@ -109,7 +136,7 @@ impl Kernels {
             one_shot: kernel(c"one_shot")?,
             run_plan: kernel(c"run_plan")?,
             transfer: kernel(c"transfer")?,
-            stage_transfers: kernel(c"stage_transfers")?,
+            stage: kernel(c"stage")?,
             probe: kernel(c"probe")?,
         })
     }

@@ -1,6 +1,8 @@
 //! How an arena is divided, and how much of a GPU a call uses. All ranks come to the same figures.
 
-use allhands_plan::{Crossovers, LANES, LINK_DEPTH};
+use allhands_core::settings::Settings;
+use allhands_net::Geometry;
+use allhands_plan::{Cluster, Crossovers, LANES, LINK_DEPTH, NetworkKind, Profile};
 
 use crate::abi::{
     self, LINE_BYTES, LINE_PAYLOAD, LINES_PER_THREAD, MAX_BLOCKS, MAX_STRIPES, THREADS,
@@ -13,12 +15,16 @@ const MIB: usize = 1 << 20;
 /// Enough to fill NVLink, while most of the GPU is left to the program.
 const DEFAULT_BLOCKS: usize = 32;
 
+/// Across machines each block has channels of its own to every peer, which cost memory.
+const MOST_NETWORK_BLOCKS: usize = 16;
+const NETWORK_STRIPES: usize = 4;
+
 /// Where the arenas are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Path {
     /// On the GPUs, which reach each other's memory.
     Peer,
-    /// In pinned host memory.
+    /// For some or all pairs of ranks, in pinned host memory.
     Host,
 }
 
@@ -49,20 +55,36 @@ pub(crate) struct Layout {
     /// A queue of transfers needs a block, and two of those fit on a multiprocessor.
     pub(crate) most_queues: usize,
     pub(crate) tile_bytes: usize,
-    pub(crate) stripes: usize,
+    stripes: usize,
     stripe_tile_bytes: usize,
     peers: usize,
     small_up_to: usize,
 }
 
+/// What an executor on `cluster` would plan with, if each rank had a large GPU to itself.
+pub fn profile(cluster: &Cluster, settings: &Settings) -> Profile {
+    let is_near = cluster.machines().iter().all(|machine| machine.wiring.allows_peer_access());
+    let path = if is_near && !settings.p2p_disable { Path::Peer } else { Path::Host };
+    let (most, fewest) = (settings.most_blocks(), settings.fewest_blocks());
+    Layout::new(path, cluster, Blocks { most, fewest, resident: 2 * MAX_BLOCKS }).profile()
+}
+
 impl Layout {
     /// An arena takes at most 57 MiB on a GPU, and 25 MiB on the host.
-    pub(crate) fn new(path: Path, ranks: usize, bounds: Blocks) -> Self {
-        let peers = (ranks - 1).max(1);
+    pub(crate) fn new(path: Path, cluster: &Cluster, bounds: Blocks) -> Self {
+        let peers =
+            cluster.machines().iter().map(|machine| machine.ranks.len() - 1).fold(1, usize::max);
+        let is_alone = cluster.machines().len() == 1;
+        let (usual, most, longest_tile) = match cluster.network().kind {
+            _ if is_alone => (DEFAULT_BLOCKS, MAX_BLOCKS, 128 * KIB),
+            // TCP wants long messages, but an all-to-all opens a link to every rank.
+            NetworkKind::Socket if cluster.ranks() <= 16 => (4, 8, 256 * KIB),
+            NetworkKind::Socket => (8, MOST_NETWORK_BLOCKS, 64 * KIB),
+            NetworkKind::Rdma => (MOST_NETWORK_BLOCKS, MOST_NETWORK_BLOCKS, 64 * KIB),
+        };
         // Half of what fits leaves room for another communicator.
-        let wanted =
-            bounds.most.unwrap_or(DEFAULT_BLOCKS.min(bounds.resident / 2).max(bounds.fewest));
-        let blocks = wanted.min(MAX_BLOCKS).min(bounds.resident).min(256 / peers).max(1);
+        let wanted = bounds.most.unwrap_or(usual.min(bounds.resident / 2).max(bounds.fewest));
+        let blocks = wanted.min(most).min(bounds.resident).min(256 / peers).max(1);
         let stripes = (64 / peers).clamp(1, MAX_STRIPES);
         let budget = if path == Path::Peer { 16 * MIB } else { 5 * MIB };
         let share =
@@ -72,20 +94,46 @@ impl Layout {
             blocks,
             fewest_blocks: bounds.fewest.min(blocks),
             most_queues: 2 * bounds.resident,
-            tile_bytes: share(2 * budget, blocks * peers * LANES * LINK_DEPTH, 128 * KIB),
+            tile_bytes: share(2 * budget, blocks * peers * LANES * LINK_DEPTH, longest_tile),
             stripes,
             stripe_tile_bytes: share(budget, stripes * peers * LINK_DEPTH, 256 * KIB),
             peers,
-            small_up_to: if path == Path::Peer { 512 * KIB / peers } else { 32 * KIB / peers },
+            small_up_to: match path {
+                _ if !is_alone => 0,
+                Path::Peer => 512 * KIB / peers,
+                Path::Host => 32 * KIB / peers,
+            },
         }
     }
 
-    pub(crate) fn crossovers(&self) -> Crossovers {
-        Crossovers {
+    pub(crate) fn profile(&self) -> Profile {
+        let crossovers = Crossovers {
             two_shot: if self.peers == 1 { 8 * MIB } else { 2 * MIB / self.peers },
             chain: if self.peers == 1 { usize::MAX } else { 8 * MIB },
             direct: if self.path == Path::Peer { 0 } else { usize::MAX },
+        };
+        Profile {
+            channels: self.fewest_blocks..=self.blocks,
+            blocks: self.blocks,
+            message_bytes: self.tile_bytes,
+            network_depth: allhands_net::DEPTH,
+            most_operands: abi::MAX_OPERANDS,
+            crossovers: Some(crossovers),
+            low_latency_up_to: self.small_up_to,
+            ..Profile::gpu()
         }
+    }
+
+    /// A channel for each lane of each block, and then the stripes for sends.
+    pub(crate) fn geometry(&self) -> Geometry {
+        Geometry {
+            channels: self.first_network_stripe() + NETWORK_STRIPES,
+            capacity: self.tile_bytes,
+        }
+    }
+
+    pub(crate) fn first_network_stripe(&self) -> usize {
+        self.blocks * LANES
     }
 
     /// The sizes of an arena's parts, in order. Only the first three must start as zeros.
@@ -147,9 +195,13 @@ impl Layout {
         bytes.div_ceil(8 * KIB).clamp(self.fewest_blocks, self.blocks)
     }
 
-    /// The tile of a send of `bytes`, which spreads it over the stripes unless it is small.
-    pub(crate) fn transfer_tile(&self, bytes: usize) -> usize {
-        bytes.div_ceil(self.stripes).next_multiple_of(KIB).max(16 * KIB).min(self.stripe_tile_bytes)
+    /// The stripes and the tile of a send of `bytes`, which spread it unless it is small.
+    pub(crate) fn transfer_cut(&self, bytes: usize, is_local: bool) -> (usize, usize) {
+        let (stripes, shortest, longest) = match is_local {
+            true => (self.stripes, 16 * KIB, self.stripe_tile_bytes),
+            false => (NETWORK_STRIPES, 64 * KIB, self.tile_bytes),
+        };
+        (stripes, bytes.div_ceil(stripes).next_multiple_of(KIB).max(shortest).min(longest))
     }
 }
 
@@ -163,8 +215,11 @@ mod tests {
             for (ranks, most) in
                 (1..=abi::MAX_RANKS).flat_map(|ranks| [0, 1, 7, 64, 999].map(|most| (ranks, most)))
             {
-                let layout =
-                    Layout::new(path, ranks, Blocks { most: Some(most), fewest: 4, resident: 132 });
+                let layout = Layout::new(
+                    path,
+                    &Cluster::single(ranks),
+                    Blocks { most: Some(most), fewest: 4, resident: 132 },
+                );
                 assert!(layout.arena_bytes() <= budget && layout.tile_bytes > 0, "{layout:?}");
                 assert!((1..=most.max(1)).contains(&layout.blocks_for(usize::MAX / 2)));
                 for bytes in (0..20).flat_map(|power| [1 << power, (1 << power) + 1]) {

@@ -1,4 +1,4 @@
-//! Runs plans on NVIDIA GPUs, between the ranks of one machine.
+//! Runs plans on NVIDIA GPUs.
 //!
 //! This crate is internal. Its interface changes without notice; use the `allhands` crate.
 
@@ -11,6 +11,8 @@ macro_rules! cu {
 
 mod abi;
 mod arenas;
+mod boxes;
+mod census;
 mod executor;
 mod gpu;
 mod graph;
@@ -21,14 +23,20 @@ mod layout;
 mod lowering;
 mod memory;
 mod order;
+mod programs;
+mod proxy;
 mod reaper;
 mod registry;
 mod resources;
+mod status;
 mod stream;
+mod transfers;
+mod turns;
 
 pub use executor::Executor;
 pub use gpu::Gpu;
 pub use graph::Graph;
 pub use group::run_group;
+pub use layout::profile;
 pub use memory::DeviceMemory;
 pub use stream::Stream;

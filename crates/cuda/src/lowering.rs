@@ -1,149 +1,160 @@
-//! Plans in the form that the kernel interprets. All are made with the communicator, so that no
-//! call has to copy anything to the GPU.
+//! Plans in the form that the kernel interprets.
 
-use allhands_core::{Collective, Pattern};
-use allhands_plan::{Action, Algorithm, Move, Place, Plan, Shape, build, slice_bytes};
+use allhands_control::Machines;
+use allhands_core::{Error, Result};
+use allhands_plan::{Action, Cut, Move, Place, Plan, Tiling};
 
-use crate::abi::{self, Operand, Program};
+use crate::abi::{self, Entry, Program, Remote};
 
-#[derive(Clone, Copy)]
+/// The plans of all channels of one algorithm, padded to one shape.
 pub(crate) struct Lowered {
-    /// The index of its first operand.
-    start: usize,
+    pub(crate) entries: Vec<Entry>,
+    channels: usize,
     steps: usize,
     width: usize,
-    slices: usize,
+    cut: Cut,
     most_lag: usize,
-    /// Whether its very first step receives.
-    pub(crate) receives_first: bool,
+    /// Whether its very first step needs a peer's greeting or this rank's factor.
+    pub(crate) hears_first: bool,
 }
+
+/// Gives the first channel of `lane` to a rank of another machine, for sending or receiving.
+pub(crate) type Locate<'a> = &'a mut dyn FnMut(usize, usize, bool) -> Result<Remote>;
 
 impl Lowered {
-    /// Cuts blocks of `bytes` into even tiles of at most `longest_tile` for `blocks` thread blocks.
+    pub(crate) fn new(plans: &[Plan], machines: &Machines, locate: Locate<'_>) -> Result<Self> {
+        let operands = |each: &Move| each.sources.len() + each.targets.len();
+        let all_steps = plans.iter().flat_map(|plan| &plan.steps);
+        let width = all_steps.map(|step| step.moves.iter().map(operands).sum()).fold(1, usize::max);
+        let steps = plans.iter().map(|plan| plan.steps.len()).fold(1, usize::max);
+        if width > abi::MAX_OPERANDS {
+            return Err(too_wide());
+        }
+        let mut entries = Vec::with_capacity(plans.len() * steps * width);
+        for (plan, step) in plans.iter().flat_map(|plan| (0..steps).map(move |step| (plan, step))) {
+            let end = entries.len() + width;
+            for each in plan.steps.get(step).iter().flat_map(|step| &step.moves) {
+                encode(each, machines, locate, &mut entries)?;
+            }
+            entries.resize(end, Entry::default());
+        }
+        let hears = |each: &Move| {
+            let receives = each.sources.iter().any(|place| matches!(place, Place::Link { .. }));
+            each.lag == 0 && (receives || each.action != Action::Copy)
+        };
+        let first_steps = plans.iter().filter_map(|plan| plan.steps.first());
+        Ok(Self {
+            entries,
+            channels: plans.len(),
+            steps,
+            width,
+            cut: plans[0].cut,
+            most_lag: plans.iter().map(Plan::most_lag).fold(0, usize::max),
+            hears_first: first_steps.flat_map(|step| &step.moves).any(hears),
+        })
+    }
+
+    /// Cuts blocks of `bytes` for `blocks` thread blocks. The entries are at `address`.
+    #[inline]
     pub(crate) fn program(
         &self,
-        operands: usize,
+        address: usize,
         bytes: usize,
         blocks: usize,
-        longest_tile: usize,
+        message_bytes: usize,
     ) -> Program {
-        let slice_bytes = slice_bytes(bytes, self.slices);
-        let rounds = slice_bytes.div_ceil(blocks * longest_tile);
+        let Tiling { tile, rounds, .. } = Tiling::new(bytes, self.cut, message_bytes, blocks);
         Program {
-            operands: operands + self.start * size_of::<Operand>(),
-            slice_bytes,
-            tile_bytes: slice_bytes.div_ceil(blocks * rounds).next_multiple_of(128) as u32,
+            entries: address,
+            tile_bytes: tile as u32,
             rounds: rounds as u32,
             iterations: (rounds + self.most_lag) as u32,
-            steps: self.steps as u16,
+            steps: self.steps as u32,
             width: self.width as u16,
+            channels: self.channels as u16,
+            slices: self.cut.slices as u32,
         }
     }
 }
 
-/// One rank's plans for every collective, algorithm and root.
-pub(crate) struct Programs {
-    /// By collective and algorithm, then by root.
-    index: Vec<Vec<Lowered>>,
+fn too_wide() -> Error {
+    Error::unsupported("the algorithm that NCCL_ALGO asks for has too many peers for a GPU")
 }
 
-impl Programs {
-    /// The plans, and the operands that they refer to.
-    pub(crate) fn lower(rank: usize, ranks: usize) -> (Self, Vec<Operand>) {
-        let (mut index, mut operands) = (Vec::new(), Vec::new());
-        for &collective in Collective::ALL {
-            let roots = 0..if Pattern::of(collective).is_rooted() { ranks } else { 1 };
-            for algorithm in Algorithm::ALL {
-                let roots = roots.clone().filter(|_| algorithm.serves(collective, ranks));
-                let plans =
-                    roots.map(|root| build(algorithm, Shape { collective, root, ranks }, rank));
-                index.push(plans.map(|plan| lower(&plan, &mut operands)).collect());
-            }
-        }
-        (Self { index }, operands)
-    }
-
-    pub(crate) fn get(
-        &self,
-        collective: Collective,
-        algorithm: Algorithm,
-        root: usize,
-    ) -> &Lowered {
-        &self.index[collective as usize * Algorithm::ALL.len() + algorithm as usize][root]
-    }
+fn narrow<T: TryFrom<usize>>(value: usize) -> Result<T> {
+    value.try_into().map_err(|_| too_wide())
 }
 
-fn lower(plan: &Plan, operands: &mut Vec<Operand>) -> Lowered {
-    let steps: Vec<Vec<_>> =
-        plan.steps.iter().map(|step| step.moves.iter().flat_map(encode).collect()).collect();
-    let (start, width) = (operands.len(), steps.iter().map(Vec::len).max().unwrap_or(0));
-    assert!(width <= abi::MAX_OPERANDS);
-    for mut step in steps {
-        step.resize(width, Operand::default());
-        operands.extend(step);
-    }
-    let receives = |each: &Move| {
-        each.lag == 0 && each.sources.iter().any(|place| matches!(place, Place::Link { .. }))
-    };
-    Lowered {
-        start,
-        steps: plan.steps.len(),
-        width,
-        slices: plan.slices,
-        most_lag: plan.most_lag(),
-        receives_first: plan.steps[0].moves.iter().any(receives),
-    }
-}
-
-fn encode(each: &Move) -> impl Iterator<Item = Operand> {
-    let action = match each.action {
-        Action::Copy => 0,
-        Action::Reduce { continues, finishes } => {
-            abi::REDUCES
-                | (u8::from(continues) * abi::CONTINUES)
-                | (u8::from(finishes) * abi::FINISHES)
+fn encode(
+    each: &Move,
+    machines: &Machines,
+    locate: Locate<'_>,
+    entries: &mut Vec<Entry>,
+) -> Result<()> {
+    let (action, partials) = match each.action {
+        Action::Copy => (0, 0),
+        Action::Reduce { partials, finishes } => {
+            (abi::REDUCES | (u8::from(finishes) * abi::FINISHES), partials)
         }
     };
-    let sources = each.sources.iter().map(move |place| (place, action));
-    let targets = each.targets.iter().map(move |place| (place, action | abi::IS_TARGET));
-    sources.chain(targets).map(|(place, action)| {
-        let (place, rank, index) = match *place {
-            Place::Input { rank, block } => (abi::INPUT, rank, block),
-            Place::Output { rank, block } => (abi::OUTPUT, rank, block),
-            Place::Link { peer, lane } => (abi::LINK, peer, lane),
+    let sources = each.sources.iter().map(|place| (place, false));
+    for (place, is_target) in sources.chain(each.targets.iter().map(|place| (place, true))) {
+        let (place, rank, block, lane) = match *place {
+            Place::Input { rank, block } => (abi::INPUT, rank, block, 0),
+            Place::Output { rank, block } => (abi::OUTPUT, rank, block, 0),
+            Place::Link { peer, lane } => (abi::LINK, peer, 0, lane),
         };
-        Operand {
+        let (place, rank, remote) = match machines.local_index(rank) {
+            Some(index) => (place, index, Remote::default()),
+            None => (abi::NETWORK, rank, locate(rank, lane, is_target)?),
+        };
+        entries.push(Entry {
             place,
-            rank: rank as u8,
-            index: index as u8,
-            slice: each.slice as u8,
-            lag: each.lag as u8,
-            action,
-            sources: each.sources.len() as u8,
-            targets: each.targets.len() as u8,
-        }
-    })
+            action: action | (u8::from(is_target) * abi::IS_TARGET),
+            sources: narrow(each.sources.len())?,
+            targets: narrow(each.targets.len())?,
+            partials: narrow(partials)?,
+            lane: narrow(lane)?,
+            rank: narrow(rank)?,
+            block: narrow(block)?,
+            slice: narrow(each.slice)?,
+            span: narrow(each.span)?,
+            lag: narrow(each.lag)?,
+            remote,
+        });
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use allhands_core::Collective;
+    use allhands_core::settings::{Settings, Source};
+    use allhands_plan::{Algorithm, Cluster, Network, NetworkKind, Planner, Profile, Wiring};
+
     use super::*;
 
     #[test]
-    fn tiles_cover_their_slices_within_their_slots_up_to_the_most_ranks() {
-        for ranks in [1, 2, 3, abi::MAX_RANKS] {
-            let (programs, _) = Programs::lower(ranks / 2, ranks);
-            for lowered in programs.index.iter().filter_map(|roots| roots.last()) {
-                for (bytes, blocks) in [(1, 1), (1, 64), (100_003, 7), (5 << 30, 32)] {
-                    let program = lowered.program(0, bytes, blocks, 32 << 10);
-                    assert!(
-                        program.tile_bytes <= 32 << 10
-                            && program.slice_bytes * lowered.slices >= bytes
-                    );
-                    assert!(
-                        program.rounds as usize * blocks * program.tile_bytes as usize
-                            >= program.slice_bytes
-                    );
+    fn every_plan_that_may_run_fits_the_kernel() {
+        let settings = Settings::read(&Source::default()).unwrap();
+        for (machines, each) in [(1, 1), (1, 3), (1, abi::MAX_RANKS), (5, 8), (128, 8), (700, 1)] {
+            let network = Network::new(NetworkKind::Rdma, None);
+            let cluster = Cluster::alike(machines, Wiring::uniform(each), network).unwrap();
+            let (planner, rank) =
+                (Planner::new(&cluster, &settings, &Profile::gpu()), machines * each / 2);
+            let places = Machines::new(rank, (0..machines * each).map(|rank| rank / each));
+            for (&collective, algorithm) in
+                Collective::ALL.iter().flat_map(|it| Algorithm::ALL.map(|way| (it, way)))
+            {
+                if planner.may_run(algorithm, collective) {
+                    let plans = [planner.build(algorithm, collective, rank, 0, rank)];
+                    let mut remotes = 0;
+                    let mut locate = |_, _, _| Ok(Remote::default()).inspect(|_| remotes += 1);
+                    let lowered = Lowered::new(&plans, &places, &mut locate).unwrap();
+                    let networked =
+                        lowered.entries.iter().filter(|entry| entry.place == abi::NETWORK);
+                    assert_eq!(networked.count(), remotes);
+                    assert_eq!(lowered.entries.len(), lowered.steps * lowered.width);
                 }
             }
         }

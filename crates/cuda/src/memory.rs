@@ -4,9 +4,9 @@
 use std::sync::Mutex;
 
 use allhands_core::{Error, Result, lock};
-use allhands_sys::Mapping;
 use allhands_sys::cuda::IpcHandle;
 use allhands_sys::cuda::constants::*;
+use allhands_sys::{Mapping, Segment};
 
 use crate::Gpu;
 
@@ -85,19 +85,36 @@ impl Drop for ImportedMemory {
 /// Host memory, pinned and mapped for a GPU.
 pub(crate) struct PinnedMemory {
     gpu: Gpu,
-    pub(crate) mapping: Mapping,
+    pub(crate) on_host: usize,
     /// Where the GPU sees it.
     pub(crate) address: usize,
+    _owner: Box<dyn Send + Sync>,
 }
 
 impl PinnedMemory {
     pub(crate) fn new(gpu: Gpu, mapping: Mapping) -> Result<Self> {
-        let (_entered, start) = (gpu.enter()?, mapping.start() as usize);
-        // SAFETY: the range stays mapped until `drop` has unregistered it.
+        // SAFETY: the mapping owns its bytes.
+        unsafe { Self::over(gpu, mapping.start() as usize, mapping.bytes(), mapping) }
+    }
+
+    pub(crate) fn zeroed(gpu: Gpu, bytes: usize) -> Result<Self> {
+        Self::new(gpu, Segment::create(bytes)?.map(bytes, true)?)
+    }
+
+    /// # Safety
+    /// The range must stay mapped until `owner` is dropped.
+    pub(crate) unsafe fn over(
+        gpu: Gpu,
+        on_host: usize,
+        bytes: usize,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let _entered = gpu.enter()?;
+        // SAFETY: the owner is dropped after `drop` has unregistered the range.
         unsafe {
-            cu!(gpu.driver, cuMemHostRegister(start, mapping.bytes(), MEMHOSTREGISTER_DEVICEMAP))?;
-            let mut pinned = Self { gpu, mapping, address: 0 };
-            cu!(gpu.driver, cuMemHostGetDevicePointer(&mut pinned.address, start, 0))
+            cu!(gpu.driver, cuMemHostRegister(on_host, bytes, MEMHOSTREGISTER_DEVICEMAP))?;
+            let mut pinned = Self { gpu, on_host, address: 0, _owner: Box::new(owner) };
+            cu!(gpu.driver, cuMemHostGetDevicePointer(&mut pinned.address, on_host, 0))
                 .map(|()| pinned)
         }
     }
@@ -105,7 +122,7 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        self.gpu.release(self.gpu.driver.cuMemHostUnregister, self.mapping.start() as usize);
+        self.gpu.release(self.gpu.driver.cuMemHostUnregister, self.on_host);
     }
 }
 

@@ -52,6 +52,8 @@ impl Registry {
             membership: Arc::clone(membership),
             resources: Arc::clone(resources),
             may_offer: resources.layout.path == Path::Peer
+                && membership.machines().all().len() == 1
+                && resources.turnstile.is_none()
                 && ranks <= DIRECT_RANKS
                 && (among_siblings || siblings == 1),
             is_alone: siblings == ranks,

@@ -1,0 +1,115 @@
+//! What the ranks tell each other about their GPUs, and what they all conclude from it.
+
+use std::collections::BTreeMap;
+
+use allhands_control::Meeting;
+use allhands_core::settings::Settings;
+use allhands_core::{Cause, Error, Result};
+use allhands_plan::Cluster;
+use allhands_sys::cuda::constants::*;
+use allhands_topo::{Level, PathClass};
+use serde::{Deserialize, Serialize};
+
+use crate::Gpu;
+use crate::layout::Blocks;
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    uuid: [u8; 16],
+    bus_id: String,
+    multiprocessors: usize,
+    is_without_mps: bool,
+    most_blocks: Option<usize>,
+    fewest_blocks: usize,
+    /// By index on its machine, the ranks to which it allows no peer access, as bits.
+    shunned: u64,
+}
+
+pub(crate) struct Census {
+    pub(crate) blocks: Blocks,
+    /// By index on this machine, the ranks that this one reaches through host memory, as bits.
+    pub(crate) far: u64,
+    /// Whether any pair of ranks on any machine does so, and whether any does not.
+    pub(crate) any_far: bool,
+    pub(crate) any_near: bool,
+    /// Whether all ranks are on one GPU that serves their processes in turns.
+    pub(crate) takes_turns: bool,
+}
+
+impl Census {
+    /// All ranks call it together.
+    pub(crate) fn take(
+        meeting: &mut Meeting,
+        gpu: Gpu,
+        settings: &Settings,
+        cluster: &Cluster,
+    ) -> Result<Self> {
+        let level = settings
+            .p2p_level
+            .as_deref()
+            .map(|text| Level::parse("NCCL_P2P_LEVEL", text))
+            .transpose()?;
+        let (machine, own) = cluster.seat(meeting.rank());
+        let wiring = &cluster.machines()[machine].wiring;
+        let shuns = |&peer: &usize| {
+            let path = wiring.path(own, peer).unwrap_or(PathClass::Unknown);
+            peer != own && (settings.p2p_disable || level.is_some_and(|level| !level.allows(path)))
+        };
+        let entries = meeting.all_gather(&Entry {
+            uuid: gpu.uuid()?,
+            bus_id: gpu.bus_id()?,
+            multiprocessors: gpu.attribute(DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            // Older drivers cannot say.
+            is_without_mps: gpu
+                .attribute(DEVICE_ATTRIBUTE_MPS_ENABLED)
+                .is_ok_and(|enabled| enabled == 0),
+            most_blocks: settings.most_blocks(),
+            fewest_blocks: settings.fewest_blocks(),
+            shunned: (0..wiring.ranks()).filter(shuns).map(|peer| 1 << peer).sum(),
+        })?;
+
+        let far_from = |rank: usize| {
+            let (machine, index) = cluster.seat(rank);
+            let peers = cluster.machines()[machine].ranks.iter().enumerate();
+            let shunning = peers.map(|(at, &peer)| (entries[peer].shunned >> index & 1) << at);
+            shunning.fold(entries[rank].shunned, |all, bit| all | bit)
+        };
+        let peers_of =
+            |rank: usize| cluster.machines()[cluster.seat(rank).0].ranks.len() as u32 - 1;
+        let ranks = 0..entries.len();
+        Ok(Self {
+            blocks: agree_on_blocks(&entries, settings, cluster)?,
+            far: far_from(meeting.rank()),
+            any_far: entries.iter().any(|entry| entry.shunned != 0),
+            any_near: ranks.clone().any(|rank| far_from(rank).count_ones() < peers_of(rank)),
+            takes_turns: cluster.machines().len() == 1
+                && entries
+                    .iter()
+                    .all(|entry| entry.uuid == entries[0].uuid && entry.is_without_mps)
+                && !ranks.into_iter().all(|rank| meeting.is_sibling(rank)),
+        })
+    }
+}
+
+fn agree_on_blocks(entries: &[Entry], settings: &Settings, cluster: &Cluster) -> Result<Blocks> {
+    let (mut sharers, mut first_user) = (BTreeMap::<_, usize>::new(), BTreeMap::new());
+    for (rank, entry) in entries.iter().enumerate() {
+        *sharers.entry(entry.uuid).or_default() += 1;
+        let first = *first_user.entry((cluster.seat(rank).0, entry.uuid)).or_insert(rank);
+        if first != rank && !settings.share_gpus {
+            let message = format!(
+                "Duplicate GPU detected: ranks {first} and {rank} both use {}",
+                entry.bus_id
+            );
+            return Err(Error::invalid_usage(message).about(rank).because(Cause::DuplicateGpu));
+        }
+    }
+    Ok(Blocks {
+        most: entries.iter().filter_map(|entry| entry.most_blocks).min(),
+        fewest: entries.iter().map(|entry| entry.fewest_blocks).fold(1, usize::max),
+        resident: entries
+            .iter()
+            .map(|entry| entry.multiprocessors / sharers[&entry.uuid])
+            .fold(usize::MAX, usize::min),
+    })
+}

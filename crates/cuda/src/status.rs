@@ -1,0 +1,75 @@
+//! What kernels report through pinned memory: their trouble, and where they wait.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use allhands_control::Membership;
+use allhands_core::{Error, Signature};
+use allhands_net::Label;
+
+use crate::abi::{self, Status};
+
+/// The rank that a kernel calls `peer`.
+fn rank_of(peer: u64, membership: &Membership) -> usize {
+    match peer as usize {
+        index @ ..abi::MAX_RANKS => membership.machines().local()[index],
+        beyond => beyond - abi::MAX_RANKS,
+    }
+}
+
+impl Status {
+    /// The error behind `trouble`. `path` names the way to ranks of this machine.
+    #[cold]
+    pub(crate) fn explain(&self, trouble: u32, membership: &Membership, path: &str) -> Error {
+        let label = |signature: &AtomicU64, number: &AtomicU64| Label {
+            signature: signature.load(Relaxed),
+            number: number.load(Relaxed),
+            factor: 0,
+        };
+        let (own, theirs) = (
+            label(&self.own_signature, &self.number),
+            label(&self.peer_signature, &self.peer_number),
+        );
+        let peer = rank_of(self.peer.load(Relaxed), membership);
+        let error = match trouble {
+            abi::MISMATCH => own.verify(membership.rank(), peer, &theirs).err(),
+            abi::DEPARTURE => Some(membership.departure_of(peer)),
+            _ => None,
+        };
+        let unknown =
+            || Error::internal(format!("a kernel reported trouble {trouble} with rank {peer}"));
+        let link = if membership.machines().is_local(peer) { path } else { "the network" };
+        error.unwrap_or_else(unknown).on_link(link)
+    }
+
+    /// Tells `membership` how far the kernels have come, and what they have waited for since the
+    /// last time.
+    pub(crate) fn report(&self, membership: &Membership) {
+        let (mut collective, mut transfers, mut progress) = (None, Vec::new(), 0u64);
+        for stall in &self.stalls {
+            let peer = stall.peer.load(Acquire);
+            if peer == 0 {
+                continue;
+            } else if peer != abi::IN_STREAM {
+                stall.peer.store(0, Relaxed);
+            }
+            let (signature, mark) =
+                (Signature(stall.signature.load(Relaxed)), stall.mark.load(Relaxed));
+            let mix = |sum: u64, next: u64| sum.wrapping_mul(abi::SEAL_FACTOR).wrapping_add(next);
+            if mix(mix(mark, peer), signature.0) != stall.seal.load(Relaxed) {
+                continue;
+            }
+            progress = progress.wrapping_add(mark);
+            if !signature.is_transfer() {
+                collective = Some((mark, signature));
+            } else if peer != abi::IN_STREAM {
+                transfers.push(signature.seen_by(membership.rank(), rank_of(peer - 1, membership)));
+            }
+        }
+        transfers.dedup();
+        membership.finish(self.finished.load(Relaxed));
+        if collective.is_some() || !transfers.is_empty() {
+            membership.waiting(progress, collective, transfers.into_iter());
+        }
+    }
+}
