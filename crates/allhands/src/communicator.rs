@@ -9,13 +9,9 @@ use allhands_log::info;
 use allhands_sys::Backoff;
 
 use crate::config::Resolved;
+use crate::executor::Executor;
 use crate::split::Splits;
 use crate::{Call, Collective, Config, Device, Error, Pending, ReduceOp, Result, UniqueId};
-
-pub(crate) enum Executor {
-    Host(Box<allhands_host::Executor>),
-    Cuda(Arc<allhands_cuda::Executor>),
-}
 
 /// One rank's handle on a set of ranks that communicate.
 ///
@@ -109,23 +105,7 @@ impl Communicator {
             (&aborted, can_all_come),
             |meeting| {
                 let membership = Membership::join(meeting)?;
-                let (executor, attendant) = match *gpu {
-                    None => {
-                        let executor =
-                            allhands_host::Executor::new(meeting, &membership, settings)?;
-                        let attendant = executor.attendant();
-                        (Executor::Host(Box::new(executor)), attendant)
-                    }
-                    Some(gpu) => {
-                        let executor = Arc::new(allhands_cuda::Executor::new(
-                            meeting,
-                            &membership,
-                            settings,
-                            gpu,
-                        )?);
-                        (Executor::Cuda(Arc::clone(&executor)), executor as _)
-                    }
-                };
+                let (executor, attendant) = Executor::new(meeting, &membership, &resolved)?;
                 let agent = Agent::start(&membership, attendant)?;
                 meeting.barrier().map(|()| (membership, executor, agent))
             },
@@ -134,8 +114,6 @@ impl Communicator {
         let (executor, agent) = (ManuallyDrop::new(executor), ManuallyDrop::new(agent));
         let communicator =
             Self { membership, resolved, splits: Arc::default(), agent, executor, aborted };
-        // The rendezvous may run in this process, which must not exit before all have heard from it.
-        communicator.membership.all_gather(&(), &communicator.aborted)?;
         info!(Init, "rank {rank} nranks {size} on {device} - Init COMPLETE");
         Ok(communicator)
     }
@@ -171,12 +149,7 @@ impl Communicator {
         let requests = slice::from_ref(&request);
         allhands_core::self_copies(requests, self.rank())?;
         // SAFETY: the request is valid, and `call` vouched for its buffers and its stream.
-        unsafe {
-            match &*self.executor {
-                Executor::Host(executor) => executor.run(requests),
-                Executor::Cuda(executor) => executor.run(requests),
-            }
-        }
+        unsafe { self.executor.run(requests) }
     }
 
     /// Checks the arguments of `call` as [`run`](Self::run) would, without running it.
@@ -201,11 +174,7 @@ impl Communicator {
     pub(crate) fn admit(&self, call: &Call<'_>) -> Result<Option<Request>> {
         let mut request = call.to_request(self.rank(), self.size(), self.device())?;
         let Kind::Collective(collective) = request.kind else { return Ok(Some(request)) };
-        let policy = match &*self.executor {
-            Executor::Host(executor) => executor.policy(),
-            Executor::Cuda(executor) => executor.policy(),
-        };
-        policy.choose(collective, request.data_type, request.block_bytes())?;
+        self.executor.admit(collective, &request)?;
         // One input is its own reduction, bit for bit.
         if self.size() == 1
             && Pattern::of(collective).reduces()
@@ -219,18 +188,12 @@ impl Communicator {
     /// Fails if the communicator has failed, also in work that was queued earlier. It takes no
     /// lock and makes no CUDA call.
     pub fn check(&self) -> Result<()> {
-        match &*self.executor {
-            Executor::Host(_) => self.membership.check(),
-            Executor::Cuda(executor) => executor.check(),
-        }
+        self.executor.check(&self.membership)
     }
 
     /// Whether all work that this rank has queued has run.
     pub fn is_idle(&self) -> Result<bool> {
-        match &*self.executor {
-            Executor::Cuda(executor) if !self.membership.is_inherited() => executor.is_idle(),
-            _ => Ok(true),
-        }
+        if self.membership.is_inherited() { Ok(true) } else { self.executor.is_idle() }
     }
 
     /// Waits for all work that this rank has queued, splits included, and [checks](Self::check).
@@ -239,14 +202,7 @@ impl Communicator {
             return Ok(());
         }
         self.splits.wait();
-        self.drain()
-    }
-
-    fn drain(&self) -> Result<()> {
-        match &*self.executor {
-            Executor::Cuda(executor) => executor.drain(),
-            _ => self.check(),
-        }
+        self.executor.drain(&self.membership)
     }
 
     /// Ends this rank's calls, splits and kernels, and fails all later ones. It needs no other
@@ -257,16 +213,15 @@ impl Communicator {
         }
         self.aborted.store(true, Ordering::Relaxed);
         self.splits.abort();
-        if let Executor::Cuda(executor) = &*self.executor {
-            executor.abort();
-        }
+        self.executor.abort();
         // Peers may take this rank for gone only once its kernels can do no more for them.
-        let _ = self.drain();
+        let _ = self.executor.drain(&self.membership);
+        self.executor.deliver();
         self.membership.leave();
     }
 }
 
-fn check_place(rank: usize, size: usize) -> Result<()> {
+pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
     if size > Signature::MAX_RANKS {
         return Err(Error::unsupported(format!(
             "a communicator can have at most {} ranks",
@@ -292,14 +247,12 @@ impl Drop for Communicator {
         } else {
             let _ = self.synchronize();
         }
+        self.executor.deliver();
         self.membership.leave();
         // SAFETY: neither is used again.
         unsafe {
             ManuallyDrop::drop(&mut self.agent);
-            ManuallyDrop::drop(&mut self.executor);
-        }
-        if self.resolved.gpu.is_some() {
-            allhands_cuda::Executor::settle();
+            ManuallyDrop::take(&mut self.executor).close();
         }
         info!(
             Init,

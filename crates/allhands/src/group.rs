@@ -2,7 +2,7 @@ use std::{fmt, ptr};
 
 use allhands_core::{Request, self_copies};
 
-use crate::communicator::Executor;
+use crate::executor::Executor;
 use crate::{Call, Communicator, Result};
 
 /// Calls that run together, so that none has to finish before another can start.

@@ -2,7 +2,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use crate::communicator::Executor;
+use crate::executor::Executor;
 use crate::{Buffer, Communicator, Result};
 
 /// Keeps a buffer registered. Dropping it waits neither for the GPU nor for a peer.

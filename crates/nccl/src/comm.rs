@@ -18,7 +18,7 @@ pub(crate) enum Origin {
     Split(Pending<Option<Communicator>>),
 }
 
-/// A split under way, and a hold on it if nothing else has one.
+/// A child under way, and a hold on it if nothing else has one.
 type Child = (Weak<Comm>, Option<Arc<Comm>>);
 
 pub(crate) struct Comm {
@@ -27,9 +27,10 @@ pub(crate) struct Comm {
     origin: OnceLock<Result<Origin>>,
     pub(crate) is_blocking: bool,
     is_finalized: AtomicBool,
+    is_revoked: AtomicBool,
     /// Whether a failure has been logged, as watchdogs ask again and again.
     pub(crate) was_reported: AtomicBool,
-    /// The splits of a non-blocking communicator, which are polled on it.
+    /// The children of a non-blocking communicator, which are polled on it.
     children: Mutex<Vec<Child>>,
     ops: Mutex<BTreeMap<c_int, Scalar>>,
 }
@@ -48,6 +49,7 @@ impl Comm {
             origin,
             is_blocking,
             is_finalized,
+            is_revoked: AtomicBool::new(false),
             was_reported,
             children,
             ops,
@@ -96,11 +98,13 @@ impl Comm {
         let Some(communicator) = self.poll().transpose()?.flatten() else {
             return Ok(Code::InProgress);
         };
-        communicator.check()?;
+        // Clients poll a failed parent for the outcome of its shrink, once they have revoked it.
+        let check = || if self.is_revoked.load(Relaxed) { Ok(()) } else { communicator.check() };
+        check()?;
         let is_draining =
             !self.is_blocking && self.is_finalized.load(Relaxed) && !communicator.is_idle()?;
         // Again, as the last kernel may have failed since.
-        communicator.check()?;
+        check()?;
         Ok(if is_draining || self.has_pending_children()? {
             Code::InProgress
         } else {
@@ -131,6 +135,14 @@ impl Comm {
     pub(crate) fn finalize(&self) -> Result<()> {
         self.open()?;
         self.is_finalized.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Ends its work. From then on its state is that of the children that it makes.
+    pub(crate) fn revoke(&self) -> Result<()> {
+        let communicator = self.ready()?;
+        self.is_revoked.store(true, Relaxed);
+        communicator.revoke();
         Ok(())
     }
 

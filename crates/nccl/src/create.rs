@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
-use allhands::{Communicator, Device, Error, Result, UniqueId};
+use allhands::{Communicator, Config, Device, Error, Result, UniqueId};
 
 use crate::arguments::{Out, null, positive};
 use crate::comm::{Comm, Origin};
@@ -19,7 +19,7 @@ const NO_COLOR: c_int = -1;
 /// An `ncclUniqueId`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct RawId([u8; UniqueId::BYTES]);
+pub(crate) struct RawId(pub(crate) [u8; UniqueId::BYTES]);
 
 fn joining(
     id: UniqueId,
@@ -48,7 +48,7 @@ fn publish(makings: Vec<Making>, set: impl Fn(usize, Handle)) -> Result<Code> {
 
 /// # Safety
 /// `config` must be null or point to an `ncclConfig_t`.
-unsafe fn init(
+pub(crate) unsafe fn init(
     comm: Out<Handle>,
     size: c_int,
     id: &RawId,
@@ -64,6 +64,40 @@ unsafe fn init(
     // SAFETY: the caller's promise.
     let options = unsafe { Options::read(config, Device::current()?) }?;
     publish(vec![joining(id, rank as usize, size, options)], |_, handle| comm.set(handle))
+}
+
+/// Has `start` make a child of `parent` when the group ends. It gets a handle if `is_member`.
+///
+/// # Safety
+/// `config` must be null or point to an `ncclConfig_t`.
+pub(crate) unsafe fn make_child(
+    parent: Arc<Comm>,
+    child: Out<Handle>,
+    is_member: bool,
+    config: *const RawConfig,
+    start: impl FnOnce(&Communicator, Option<&Config>) -> Result<Origin> + 'static,
+) -> Result<Code> {
+    let child = child.checked("newcomm")?;
+    child.set(Handle::NULL);
+    // A group may hold several children of one parent, so earlier ones are no obstacle.
+    let device = parent.ready()?.device();
+    // SAFETY: the caller's promise.
+    let options =
+        (!config.is_null()).then(|| unsafe { Options::read(config, device) }).transpose()?;
+    let is_blocking = parent.is_blocking;
+    let comm = Comm::new(options.as_ref().map_or(is_blocking, |options| options.is_blocking));
+    let adopted = Arc::clone(&comm);
+    let start = Box::new(move || {
+        if !is_blocking {
+            parent.adopt(&adopted, is_member);
+        }
+        start(parent.ready()?, options.as_ref().map(|options| &options.config))
+    });
+    let making = Making { comm, start, is_blocking };
+    match is_member {
+        true => publish(vec![making], |_, handle| child.set(handle)),
+        false => group::submit([Deferred::Make(making)]),
+    }
 }
 
 export! {
@@ -111,26 +145,9 @@ export! {
     }
 
     fn ncclCommSplit(parent: Handle, color: c_int, key: c_int, child: Out<Handle>, config: *const RawConfig) {
-        let (parent, child) = (parent.get()?, child.checked("newcomm")?);
-        child.set(Handle::NULL);
-        // A group may hold several splits of one parent, so earlier ones are no obstacle.
-        let communicator = parent.ready()?;
+        let color = (color != NO_COLOR).then_some(color as u32);
+        let start = move |parent: &Communicator, config: Option<&Config>| parent.start_split(color, key, config).map(Origin::Split);
         // SAFETY: the C caller's promise.
-        let options = (!config.is_null()).then(|| unsafe { Options::read(config, communicator.device()) }).transpose()?;
-        let comm = Comm::new(options.as_ref().map_or(parent.is_blocking, |options| options.is_blocking));
-        let (color, is_blocking) = ((color != NO_COLOR).then_some(color as u32), parent.is_blocking);
-        let adopted = Arc::clone(&comm);
-        let start = Box::new(move || {
-            if !is_blocking {
-                parent.adopt(&adopted, color.is_some());
-            }
-            let config = options.map(|options| options.config);
-            parent.ready()?.start_split(color, key, config.as_ref()).map(Origin::Split)
-        });
-        let making = Making { comm, start, is_blocking };
-        match color {
-            Some(_) => publish(vec![making], |_, handle| child.set(handle)),
-            None => group::submit([Deferred::Make(making)]),
-        }
+        unsafe { make_child(parent.get()?, child, color.is_some(), config, start) }
     }
 }

@@ -48,4 +48,5 @@ mod lifecycle;
 mod memory;
 mod outcome;
 mod query;
+mod recovery;
 mod unsupported;

@@ -31,7 +31,6 @@ macro_rules! answering {
 }
 
 failing! {
-    ncclCommShrink ncclCommRevoke ncclCommGrow ncclCommGetUniqueId
     ncclCommSuspend ncclCommResume ncclCommMemStats ncclWinGetUserPtr
     ncclPutSignal ncclSignal ncclWaitSignal
     ncclDevCommCreate ncclDevCommDestroy

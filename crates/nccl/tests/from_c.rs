@@ -62,7 +62,8 @@ macro_rules! silent_cases {
 
 silent_cases! {
     basics collectives premultiplied_sums bad_arguments init_and_split_in_groups non_blocking
-    abort_from_another_thread processes a_thousand_cycles symbols
+    abort_from_another_thread processes a_thousand_cycles symbols shrink_and_grow revoke_then_split
+    death_beside_a_data_loader
 }
 
 #[test]
@@ -93,7 +94,7 @@ fn the_log_has_nccls_format() {
         "{line}"
     );
     assert!(
-        log.contains("NCCL_DEBUG set by environment to info") && !log.contains("all_reduce"),
+        log.contains("NCCL_DEBUG set by environment to info") && !log.contains("all_reduce of"),
         "{log}"
     );
 

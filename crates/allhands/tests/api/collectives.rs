@@ -180,13 +180,45 @@ fn combinations() -> impl Iterator<Item = (Collective, DataType, Op)> {
     })
 }
 
+/// How a reduction may go about it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Order {
+    OfRanks,
+    /// Any order, but narrow floats in that of the ranks.
+    AnyIfWide,
+    /// Any order, with partial results rounded.
+    Any,
+}
+
+impl Order {
+    /// Whether small integers give one result in all orders that this allows.
+    fn is_harmless(self, Case { data_type, op, .. }: &Case, ranks: usize) -> bool {
+        let is_wide = data_type.size() >= 4;
+        match op {
+            _ if self == Self::OfRanks || !data_type.is_float() => true,
+            _ if self == Self::AnyIfWide && !is_wide => true,
+            Op::Max | Op::Min => true,
+            _ if data_type.size() == 1 => false,
+            Op::Average => ranks.is_power_of_two(),
+            Op::Product => is_wide || ranks <= 5,
+            _ => true,
+        }
+    }
+}
+
 /// Every combination once at up to 256 KiB, and each collective a few times at up to 11 MiB.
-fn check_all(rank: &mut Rank, seed: u64, order_proof: bool) {
+pub(crate) fn check_all(rank: &mut Rank, seed: u64, order: Order) {
+    check_up_to(rank, seed, order, 11 << 20);
+}
+
+/// The same cases, scaled down so that the largest have `most_bytes`.
+pub(crate) fn check_up_to(rank: &mut Rank, seed: u64, order: Order, most_bytes: usize) {
     let mut rng = Rng::with_seed(seed + rank.ranks as u64);
-    let mut cases: Vec<_> =
-        combinations().map(|each| Case::random(&mut rng, each, rank.ranks, 256 << 10)).collect();
+    let mut cases: Vec<_> = combinations()
+        .map(|each| Case::random(&mut rng, each, rank.ranks, most_bytes / 44))
+        .collect();
     for &collective in Collective::ALL {
-        for bytes in [1 << 20, 11 << 20] {
+        for bytes in [most_bytes / 11, most_bytes] {
             let choices: Vec<_> = combinations().filter(|each| each.0 == collective).collect();
             let choice = rng.choice(choices).unwrap();
             let case = Case::random(&mut rng, choice, rank.ranks, 1);
@@ -199,24 +231,23 @@ fn check_all(rank: &mut Rank, seed: u64, order_proof: bool) {
         }
     }
     rng.shuffle(&mut cases);
-    let depends_on_order = |case: &Case| {
-        case.op == Op::Average && matches!(case.data_type, DataType::F32 | DataType::F64)
-    };
-    for case in cases.into_iter().filter(|case| !(order_proof && depends_on_order(case))) {
-        Case { order_proof, ..case }.check(rank);
+    cases.retain(|case| order.is_harmless(case, rank.ranks));
+    for case in cases {
+        Case { order_proof: order != Order::OfRanks, ..case }.check(rank);
     }
 }
 
 #[test]
 fn threads_that_reach_each_others_buffers_match_the_reference() {
-    (1..=9).for_each(|ranks| World::threads(ranks).run(|rank| check_all(rank, 100, false)));
+    (1..=9)
+        .for_each(|ranks| World::threads(ranks).run(|rank| check_all(rank, 100, Order::OfRanks)));
 }
 
 #[test]
 fn threads_that_stage_match_the_reference() {
     let settings = [("NCCL_P2P_DIRECT_DISABLE", "1")];
     (2..=9).for_each(|ranks| {
-        World::threads(ranks).with(&settings).run(|rank| check_all(rank, 200, false))
+        World::threads(ranks).with(&settings).run(|rank| check_all(rank, 200, Order::OfRanks))
     });
 }
 
@@ -224,25 +255,78 @@ fn threads_that_stage_match_the_reference() {
 fn processes_match_the_reference_whichever_of_them_share_their_memory() {
     for (ranks, processes, private) in [(2, 2, 0), (2, 2, 0b11), (3, 3, 0b010), (4, 2, 0)] {
         World { processes, private, ..World::threads(ranks) }
-            .run(|rank| check_all(rank, 300, false));
+            .run(|rank| check_all(rank, 300, Order::OfRanks));
     }
 }
 
 #[test]
 fn each_algorithm_matches_the_reference_when_forced() {
-    for (algorithm, ranks) in
-        [("Ring", 2), ("Ring", 3), ("Ring", 5), ("OneShot", 3), ("TwoShot", 4), ("Direct", 3)]
-    {
+    let cases = [
+        ("Ring", &[2, 3, 5][..], Order::AnyIfWide),
+        ("OneShot", &[3], Order::OfRanks),
+        ("TwoShot", &[4], Order::OfRanks),
+        ("Direct", &[3], Order::OfRanks),
+        ("Tree", &[5], Order::OfRanks),
+        ("allreduce:Doubling", &[4, 7], Order::Any),
+        ("allreduce:Halving", &[4, 7], Order::Any),
+        (
+            "allreduce:Hierarchical;allgather:Hierarchical;reducescatter:Hierarchical",
+            &[4],
+            Order::Any,
+        ),
+    ];
+    for (algorithm, sizes, order) in cases {
         let settings = [("NCCL_ALGO", algorithm), ("NCCL_PROTO", "Simple")];
-        World::threads(ranks).with(&settings).run(|rank| check_all(rank, 400, algorithm == "Ring"));
+        for &ranks in sizes {
+            World::threads(ranks).with(&settings).run(|rank| check_all(rank, 400, order));
+        }
     }
+}
+
+#[test]
+fn ranks_on_several_machines_match_the_reference() {
+    for machines in ["ab", "aabb", "abacba", "abcdefghi"] {
+        World::spread(machines).run(|rank| check_all(rank, 800, Order::Any));
+    }
+    World::processes(3).on("aba").run(|rank| check_all(rank, 800, Order::Any));
+}
+
+#[test]
+fn each_algorithm_matches_the_reference_when_forced_across_machines() {
+    for algorithm in ["Ring", "Tree", "OneShot", "TwoShot", "Doubling", "Halving", "Hierarchical"] {
+        let settings = [("NCCL_ALGO", algorithm)];
+        for machines in ["aabbccdd", "abaca"] {
+            World::spread(machines).with(&settings).run(|rank| check_all(rank, 900, Order::Any));
+        }
+    }
+}
+
+#[test]
+fn deterministic_mode_across_machines_ignores_size_and_position() {
+    World::spread("aabbc").with(&[("ALLHANDS_DETERMINISTIC", "1")]).run(|rank| {
+        let mut rng = Rng::with_seed(rank.rank as u64);
+        let period: Vec<_> = (0..PERIOD).flat_map(|_| (rng.f32() * 1e3).to_le_bytes()).collect();
+        let results = [1, 40, 3000].map(|repeats| {
+            rank.write(0, &period.repeat(repeats));
+            let (data, count) = (rank.at(0), PERIOD * repeats);
+            // SAFETY: the elements were just written there.
+            let call = unsafe {
+                Call::raw_collective(AllReduce, data, data, count, DataType::F32, ReduceOp::Sum, 0)
+            };
+            rank.run(call).unwrap();
+            rank.read(0, 4 * count)
+        });
+        assert!(
+            results.iter().flat_map(|all| all.chunks(4 * PERIOD)).all(|each| each == results[0])
+        );
+    });
 }
 
 /// The reference adds in rank order whatever the size and position, so matching it is the promise.
 #[test]
 fn deterministic_mode_overrides_the_ring() {
     let settings = [("NCCL_ALGO", "Ring"), ("ALLHANDS_DETERMINISTIC", "1")];
-    World::threads(3).with(&settings).run(|rank| check_all(rank, 500, false));
+    World::threads(3).with(&settings).run(|rank| check_all(rank, 500, Order::OfRanks));
 }
 
 #[test]
@@ -250,7 +334,7 @@ fn deterministic_mode_overrides_the_ring() {
 fn gpus_without_peer_access_match_the_reference() {
     for (ranks, processes) in [(2, 1), (5, 1), (3, 3)] {
         let world = World { processes, ..World::threads(ranks) };
-        world.with(&[("NCCL_P2P_DISABLE", "1")]).run(|rank| check_all(rank, 600, false));
+        world.with(&[("NCCL_P2P_DISABLE", "1")]).run(|rank| check_all(rank, 600, Order::OfRanks));
     }
 }
 

@@ -1,5 +1,8 @@
 //! Ranks that disagree, leave, die or abort.
 
+mod recovery;
+mod stalls;
+
 use std::process::Command;
 use std::sync::Barrier;
 use std::{process, thread};
@@ -7,12 +10,31 @@ use std::{process, thread};
 use allhands::Collective::{self, *};
 use allhands::{Call, Cause, DataType, Error, ErrorKind, ReduceOp};
 
-use crate::harness::{Rank, World, dawdle};
+use crate::harness::{Rank, World, dawdle, on_gpu};
 use crate::transfers::{receive, send};
 
 const LARGE: usize = 8 << 20;
+/// Three ranks on one machine, on two and on three.
+const PLACES: [&str; 3] = ["aaa", "aab", "abc"];
 
 type Arguments = (Collective, usize, DataType, ReduceOp, usize);
+
+/// Between GPUs of different machines, a deadlock cannot be told from data on its way.
+fn is_far(machines: &str) -> bool {
+    on_gpu() && machines != PLACES[0]
+}
+
+fn shell(script: String) {
+    Command::new("sh").args(["-c", &script]).status().unwrap();
+}
+
+fn die() {
+    shell(format!("kill -9 {}", process::id()));
+}
+
+fn freeze_for(seconds: u32) {
+    shell(format!("kill -STOP {0}; sleep {seconds}; kill -CONT {0}", process::id()));
+}
 
 fn assert_sticks(rank: &Rank, error: &Error) {
     assert_eq!(rank.communicator.check().unwrap_err().kind(), error.kind());
@@ -35,9 +57,11 @@ fn every_rank_learns_of_a_mismatch_and_what_it_was() {
             "broadcast of 8388608 uint8 with root 2",
         ),
     ];
-    for (usual, odd, words) in cases {
+    for (machines, (usual, odd, words)) in
+        PLACES.into_iter().flat_map(|each| cases.map(|case| (each, case)))
+    {
         let all_done = Barrier::new(3);
-        World::threads(3).run(|rank| {
+        World::spread(machines).run(|rank| {
             rank.run(rank.sum(0, 1)).unwrap();
             // A failure reaches all ranks at once, also one that is still in the call before.
             all_done.wait();
@@ -72,23 +96,25 @@ fn every_rank_learns_of_a_mismatch_and_what_it_was() {
 
 #[test]
 fn a_receive_of_the_wrong_length_fails() {
-    World::threads(2).run(|rank| match rank.rank {
-        0 => drop(rank.run(send(rank, 0, 100, 1))),
-        _ => {
-            let message = rank.run(receive(rank, 0, 99, 0)).unwrap_err().to_string();
-            assert!(
-                message.starts_with("rank 0 sent 100 uint8, but rank 1 receives 99 uint8"),
-                "{message}"
-            );
-        }
-    });
+    for machines in ["aa", "ab"] {
+        World::spread(machines).run(|rank| match rank.rank {
+            0 => drop(rank.run(send(rank, 0, 100, 1))),
+            _ => {
+                let message = rank.run(receive(rank, 0, 99, 0)).unwrap_err().to_string();
+                assert!(
+                    message.starts_with("rank 0 sent 100 uint8, but rank 1 receives 99 uint8"),
+                    "{message}"
+                );
+            }
+        });
+    }
 }
 
 #[test]
 fn a_rank_that_leaves_early_is_named() {
-    for count in [1, LARGE] {
+    for (machines, count) in PLACES.into_iter().flat_map(|each| [(each, 1), (each, LARGE)]) {
         let all_done = Barrier::new(3);
-        World::threads(3).run(|rank| {
+        World::spread(machines).run(|rank| {
             rank.run(rank.sum(0, 7)).unwrap();
             all_done.wait();
             if rank.rank != 1 {
@@ -106,14 +132,11 @@ fn a_rank_that_leaves_early_is_named() {
 
 #[test]
 fn a_rank_that_is_killed_is_named() {
-    for victim in [0, 2] {
-        let statuses = World::processes(3).run_for_status(|rank| {
+    for (machines, victim) in PLACES.into_iter().flat_map(|each| [(each, 0), (each, 2)]) {
+        let statuses = World::processes(3).on(machines).run_for_status(|rank| {
             if rank.rank == victim {
                 dawdle();
-                Command::new("sh")
-                    .args(["-c", &format!("kill -9 {}", process::id())])
-                    .status()
-                    .unwrap();
+                die();
             }
             let call = if victim == 0 { rank.sum(0, LARGE) } else { receive(rank, 0, 8, victim) };
             let error = rank.run(call).unwrap_err();
@@ -122,7 +145,8 @@ fn a_rank_that_is_killed_is_named() {
                 (Some(Cause::PeerDiedFirst), Some(victim)),
                 "{error}"
             );
-            assert!(error.to_string().contains(" died "), "{error}");
+            let words = format!(" on {}) died ", &machines[victim..=victim]);
+            assert!(error.to_string().contains(&words), "{error}");
         });
         assert!(
             statuses.iter().enumerate().all(|(rank, status)| status.success() == (rank != victim))
@@ -134,8 +158,11 @@ fn a_rank_that_is_killed_is_named() {
 fn a_rank_that_finishes_and_goes_fails_nobody() {
     let farewells: [fn(&Rank); 3] =
         [|_| (), |rank| rank.communicator.abort(), |_| process::exit(0)];
-    for farewell in farewells {
-        World::processes(3).run(|rank| {
+    // A kernel ends before the proxy has sent its message, so a GPU rank may not just exit.
+    let afar = &farewells[..if crate::harness::on_gpu() { 2 } else { 3 }];
+    let near = farewells.iter().map(|how| ("aaa", how));
+    for (machines, farewell) in near.chain(afar.iter().map(|how| ("abc", how))) {
+        World::processes(3).on(machines).run(|rank| {
             if rank.rank == 0 {
                 rank.write(0, &[7; 8]);
                 rank.run(send(rank, 0, 8, 1)).unwrap();
@@ -155,9 +182,12 @@ fn a_rank_that_finishes_and_goes_fails_nobody() {
 
 #[test]
 fn abort_ends_a_call_that_another_thread_is_waiting_in() {
-    for (count, sends) in [(1, false), (LARGE, false), (2 * LARGE + 9, true)] {
+    let cases = [(1, false), (LARGE, false), (2 * LARGE + 9, true)];
+    for (machines, (count, sends)) in
+        ["aa", "ab"].into_iter().flat_map(|each| cases.map(|case| (each, case)))
+    {
         let has_aborted = Barrier::new(2);
-        World::threads(2).run(|rank| {
+        World::spread(machines).run(|rank| {
             if rank.rank == 0 {
                 let call = if sends { send(rank, 0, count, 1) } else { rank.sum(0, count) };
                 let error = thread::scope(|scope| {
@@ -177,16 +207,20 @@ fn abort_ends_a_call_that_another_thread_is_waiting_in() {
 
 #[test]
 fn an_abort_amid_traffic_fails_all_ranks_and_lets_go_of_the_buffers() {
-    World { private: !0, ..World::threads(4) }.run(|rank| {
-        let error = thread::scope(|scope| {
-            if rank.rank == 3 {
-                scope.spawn(|| (dawdle(), rank.communicator.abort()));
-            }
-            std::iter::repeat_with(|| rank.run(rank.sum(0, LARGE))).find_map(Result::err).unwrap()
+    for machines in ["aaaa", "aabb"] {
+        World { private: !0, ..World::spread(machines) }.run(|rank| {
+            let error = thread::scope(|scope| {
+                if rank.rank == 3 {
+                    scope.spawn(|| (dawdle(), rank.communicator.abort()));
+                }
+                std::iter::repeat_with(|| rank.run(rank.sum(0, LARGE)))
+                    .find_map(Result::err)
+                    .unwrap()
+            });
+            assert!(rank.rank == 3 || error.peer() == Some(3), "{error}");
+            rank.write(0, &vec![0xee; LARGE]);
+            dawdle();
+            assert!(rank.read(0, LARGE) == vec![0xee; LARGE]);
         });
-        assert!(rank.rank == 3 || error.peer() == Some(3), "{error}");
-        rank.write(0, &vec![0xee; LARGE]);
-        dawdle();
-        assert!(rank.read(0, LARGE) == vec![0xee; LARGE]);
-    });
+    }
 }

@@ -121,15 +121,26 @@ pub(crate) struct World<'a> {
     pub(crate) bytes: usize,
     /// The ranks, as bits, whose memory other processes cannot map.
     pub(crate) private: u32,
+    /// For each rank a letter that names its pretend machine; or nothing, for one machine.
+    pub(crate) machines: &'a str,
 }
 
 impl<'a> World<'a> {
     pub(crate) fn threads(ranks: usize) -> Self {
-        Self { ranks, processes: 1, settings: &[], bytes: 24 << 20, private: 0 }
+        Self { ranks, processes: 1, settings: &[], bytes: 24 << 20, private: 0, machines: "" }
     }
 
     pub(crate) fn processes(ranks: usize) -> Self {
         Self { processes: ranks, ..Self::threads(ranks) }
+    }
+
+    /// Threads on pretend machines, which talk over TCP.
+    pub(crate) fn spread(machines: &'a str) -> Self {
+        Self::threads(machines.len()).on(machines)
+    }
+
+    pub(crate) fn on(self, machines: &'a str) -> Self {
+        Self { machines, ..self }
     }
 
     pub(crate) fn with(self, settings: Settings<'a>) -> Self {
@@ -173,8 +184,9 @@ impl<'a> World<'a> {
 
     fn run_share(self, id: &UniqueId, process: usize, test: &(impl Fn(&mut Rank) + Sync)) {
         let rank = |rank: usize| {
-            let communicator =
-                Communicator::new(id, rank, self.ranks, &config(rank, self.settings)).unwrap();
+            let host = self.machines.get(rank..=rank).map(|name| ("NCCL_HOSTID", name));
+            let config = config(rank, &[self.settings, host.as_slice()].concat());
+            let communicator = Communicator::new(id, rank, self.ranks, &config).unwrap();
             let private = self.private >> rank & 1 == 1;
             let mut rank = Rank::new(communicator, self.bytes, private);
             let _registration =

@@ -45,7 +45,7 @@ fn giving_up_during_start_up_fails_the_others() {
 fn ranks_that_do_not_fit_together_all_say_why() {
     for (odd, kind, words) in [
         (("NCCL_ALGO", "Ring"), ErrorKind::InvalidUsage, "rank 1 and rank 0 differ in NCCL_ALGO"),
-        (("NCCL_HOSTID", "elsewhere"), ErrorKind::Unsupported, "communicators that span machines"),
+        (("NCCL_PROTO", "Simple"), ErrorKind::InvalidUsage, "differ in NCCL_PROTO"),
     ] {
         let id = UniqueId::loopback().unwrap();
         for pending in [start(&id, 0, 2, &[]), start(&id, 1, 2, &[odd])] {
@@ -143,7 +143,7 @@ fn thousands_of_calls_can_be_queued() {
                 rank.communicator.run(rank.on_stream(rank.sum(8 * index, 8))).unwrap()
             });
             rank.communicator.synchronize().unwrap();
-            assert!(rank.read(0, 8 * CALLS) == vec![(1..=rank.ranks as u8).sum(); 8 * CALLS]);
+            assert!(rank.read(0, 8 * CALLS) == vec![(1..=rank.ranks as u8).sum::<u8>(); 8 * CALLS]);
         });
     }
 }

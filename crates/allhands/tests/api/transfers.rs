@@ -22,7 +22,7 @@ pub(crate) fn receive(rank: &Rank, offset: usize, bytes: usize, peer: usize) -> 
 }
 
 /// One group of random messages between random ranks, themselves included, and a collective.
-fn exchange(rank: &mut Rank, seed: u64, count: usize, most_bytes: usize) {
+pub(crate) fn exchange(rank: &mut Rank, seed: u64, count: usize, most_bytes: usize) {
     let mut rng = Rng::with_seed(seed);
     let message = |_| {
         let magnitude = most_bytes >> rng.u32(..=most_bytes.ilog2() + 1);
@@ -65,7 +65,7 @@ fn exchange(rank: &mut Rank, seed: u64, count: usize, most_bytes: usize) {
 
 #[test]
 fn any_messages_of_a_group_arrive_in_order() {
-    for world in (1..=9).map(World::threads).chain([World::processes(3)]) {
+    for world in (1..=9).map(World::threads).chain([World::processes(3), World::spread("abacb")]) {
         world.run(|rank| {
             (0..6).for_each(|seed| exchange(rank, seed, 12, 2 << 20));
             exchange(rank, 6, 3000, 4 << 10);
@@ -76,17 +76,19 @@ fn any_messages_of_a_group_arrive_in_order() {
 #[test]
 fn a_message_larger_than_its_link_passes_between_two_ranks_alone() {
     const BYTES: usize = 20 << 20;
-    World::threads(3).run(|rank| {
-        let mut message = vec![0; BYTES];
-        Rng::with_seed(1).fill(&mut message);
-        if rank.rank == 2 {
-            rank.write(0, &message);
-            rank.run(send(rank, 0, BYTES, 0)).unwrap();
-        } else if rank.rank == 0 {
-            rank.run(receive(rank, 0, BYTES, 2)).unwrap();
-            assert!(rank.read(0, BYTES) == message);
-        }
-    });
+    for world in [World::threads(3), World::spread("abc")] {
+        world.run(|rank| {
+            let mut message = vec![0; BYTES];
+            Rng::with_seed(1).fill(&mut message);
+            if rank.rank == 2 {
+                rank.write(0, &message);
+                rank.run(send(rank, 0, BYTES, 0)).unwrap();
+            } else if rank.rank == 0 {
+                rank.run(receive(rank, 0, BYTES, 2)).unwrap();
+                assert!(rank.read(0, BYTES) == message);
+            }
+        });
+    }
 }
 
 #[test]

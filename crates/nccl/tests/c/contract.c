@@ -39,7 +39,8 @@ static void basics(void) {
     OK(ncclCommFinalize(NULL)), OK(ncclCommDestroy(NULL)), OK(ncclCommAbort(NULL)), OK(ncclMemFree(NULL));
     OK(ncclGroupStart()), OK(ncclGroupEnd());
     FAILS(ncclGroupEnd(), ncclInvalidUsage, "no group is open");
-    FAILS(ncclCommRevoke(NULL, 0), ncclInvalidUsage, "ncclCommRevoke: allhands does not support");
+    ncclResult_t (*suspend)(ncclComm_t, int) = dlsym(RTLD_DEFAULT, "ncclCommSuspend");
+    FAILS(suspend(NULL, 0), ncclInvalidUsage, "ncclCommSuspend: allhands does not support");
 }
 
 static void collectives(void) {
@@ -242,6 +243,88 @@ static void abort_from_another_thread(void) {
     OK(ncclCommDestroy(comms[1]));
 }
 
+static int sum_of_ranks(ncclComm_t* comms, int count) {
+    int values[4];
+    OK(ncclGroupStart());
+    EACH(rank, count) {
+        OK(ncclCommUserRank(comms[rank], &values[rank])), CHECK(values[rank] == rank);
+        OK(ncclAllReduce(&values[rank], &values[rank], 1, ncclInt, ncclSum, comms[rank], NULL));
+    }
+    OK(ncclGroupEnd());
+    return values[0];
+}
+
+static void shrink_and_grow(void) {
+    ncclComm_t comms[4], fewer[2], more[3];
+    ncclUniqueId id;
+    int value = 0, lost[2] = {2, 0};
+    OK(ncclCommInitAll(comms, 4, NULL));
+    OK(ncclCommAbort(comms[0]));
+    FAILS(ncclRecv(&value, 1, ncclInt, 0, comms[1], NULL), ncclRemoteError, "rank 0");
+    FAILS(ncclCommShrink(comms[2], lost, 2, &fewer[0], NULL, NCCL_SHRINK_DEFAULT), ncclInvalidArgument, "excludes itself");
+    FAILS(ncclCommShrink(comms[1], lost, 2, &fewer[0], NULL, 8), ncclInvalidArgument, "unknown flags");
+    OK(ncclGroupStart());
+    EACH(rank, 2) OK(ncclCommShrink(comms[2 * rank + 1], lost, 2, &fewer[rank], NULL, NCCL_SHRINK_ABORT));
+    OK(ncclGroupEnd());
+    destroy(comms + 1, 3);
+    CHECK(sum_of_ranks(fewer, 2) == 1);
+
+    OK(ncclCommGetUniqueId(fewer[1], &id));
+    FAILS(ncclCommGrow(fewer[1], 3, &id, 1, &more[1], NULL), ncclInvalidArgument, "must pass -1");
+    FAILS(ncclCommGrow(fewer[1], 2, &id, -1, &more[1], NULL), ncclInvalidArgument, "cannot grow");
+    OK(ncclGroupStart());
+    OK(ncclCommGrow(fewer[0], 3, NULL, -1, &more[0], NULL));
+    OK(ncclCommGrow(fewer[1], 3, &id, -1, &more[1], NULL));
+    OK(ncclCommGrow(NULL, 3, &id, 2, &more[2], NULL));
+    OK(ncclGroupEnd());
+    destroy(fewer, 2);
+    CHECK(sum_of_ranks(more, 3) == 3);
+    destroy(more, 3);
+}
+
+static void* revoke_soon(void* comm) {
+    usleep(100000);
+    OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+    return NULL;
+}
+
+static void revoke_then_split(void) {
+    ncclComm_t comms[2], children[2];
+    pthread_t thread;
+    int value = 0;
+    OK(ncclCommInitAll(comms, 2, NULL));
+    pthread_create(&thread, NULL, revoke_soon, comms[0]);
+    FAILS(ncclRecv(&value, 1, ncclInt, 1, comms[0], NULL), ncclInvalidUsage, "revoked");
+    pthread_join(thread, NULL);
+    OK(ncclCommRevoke(comms[1], NCCL_REVOKE_DEFAULT));
+    FAILS(ncclBcast(&value, 1, ncclInt, 0, comms[0], NULL), ncclInvalidUsage, "revoked");
+    EACH(rank, 2) OK(settled(comms[rank]));
+    OK(ncclGroupStart());
+    EACH(rank, 2) OK(ncclCommSplit(comms[rank], 0, 0, &children[rank], NULL));
+    OK(ncclGroupEnd());
+    destroy(comms, 2);
+    CHECK(sum_of_ranks(children, 2) == 1);
+    destroy(children, 2);
+}
+
+/* A rank alone on its machine dies, while a child that it forked holds copies of its descriptors. */
+static void death_beside_a_data_loader(void) {
+    ncclComm_t comm;
+    ncclUniqueId id;
+    int value = 0, leash[2];
+    OK(ncclGetUniqueId(&id));
+    CHECK(pipe(leash) == 0);
+    const int rank = fork() == 0;
+    setenv("NCCL_HOSTID", rank ? "far" : "near", 1);
+    OK(ncclCommInitRank(&comm, 2, id, rank));
+    if (rank == 1) {
+        if (fork() == 0) close(leash[1]), _exit(read(leash[0], &value, 1));
+        _exit(0);
+    }
+    FAILS(ncclRecv(&value, 1, ncclInt, 1, comm, NULL), ncclRemoteError, "on far) died");
+    OK(ncclCommDestroy(comm));
+}
+
 static ncclComm_t left_for_exit;
 
 static void destroy_at_exit(void) { OK(ncclGroupStart()), OK(ncclCommDestroy(left_for_exit)), OK(ncclGroupEnd()); }
@@ -324,6 +407,7 @@ int main(int argc, char** argv) {
     alarm(300);
     CASE(basics); CASE(collectives); CASE(premultiplied_sums); CASE(bad_arguments);
     CASE(init_and_split_in_groups); CASE(non_blocking); CASE(abort_from_another_thread);
+    CASE(shrink_and_grow); CASE(revoke_then_split); CASE(death_beside_a_data_loader);
     CASE(processes); CASE(a_thousand_cycles); CASE(report); CASE(symbols);
     return 2;
 }

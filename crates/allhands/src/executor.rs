@@ -1,0 +1,123 @@
+//! What runs a rank's calls, on whichever device it has.
+
+use std::sync::Arc;
+
+use allhands_control::{Attendant, Meeting, Membership};
+use allhands_core::settings::Subsystem;
+use allhands_core::{Collective, Request};
+use allhands_plan::Planner;
+use allhands_sys::Confinement;
+
+use crate::Result;
+use crate::config::Resolved;
+use crate::placement::Placement;
+
+pub(crate) enum Executor {
+    Host(Box<allhands_host::Executor>),
+    Cuda(Arc<allhands_cuda::Executor>),
+}
+
+impl Executor {
+    /// The executor, and its work for the helper thread. All ranks of `meeting` call it together.
+    pub(crate) fn new(
+        meeting: &mut Meeting,
+        membership: &Arc<Membership>,
+        Resolved { settings, gpu, .. }: &Resolved,
+    ) -> Result<(Self, Arc<dyn Attendant>)> {
+        let Placement { cluster, uplink, cpus } = Placement::find(meeting, settings, *gpu)?;
+        let _confined = Confinement::to(&cpus);
+        let (executor, attendant) = match *gpu {
+            None => {
+                let executor =
+                    allhands_host::Executor::new(meeting, membership, settings, &cluster, uplink)?;
+                let attendant = executor.attendant();
+                (Self::Host(Box::new(executor)), attendant)
+            }
+            Some(gpu) => {
+                let executor = allhands_cuda::Executor::new(
+                    meeting, membership, settings, gpu, &cluster, uplink,
+                )?;
+                let executor = Arc::new(executor);
+                (Self::Cuda(Arc::clone(&executor)), executor as _)
+            }
+        };
+        if allhands_log::enabled(Subsystem::Init) {
+            executor.planner().describe(meeting.rank()).iter().for_each(allhands_log::write_info);
+        }
+        Ok((executor, attendant))
+    }
+
+    #[inline]
+    fn planner(&self) -> &Planner {
+        match self {
+            Self::Host(executor) => executor.planner(),
+            Self::Cuda(executor) => executor.planner(),
+        }
+    }
+
+    /// Fails if the settings leave no algorithm for `request`.
+    #[inline]
+    pub(crate) fn admit(&self, collective: Collective, request: &Request) -> Result<()> {
+        self.planner().choose(collective, request.data_type, request.block_bytes()).map(drop)
+    }
+
+    /// # Safety
+    /// The requests and their streams must be valid, and their buffers valid until they have run.
+    #[inline]
+    pub(crate) unsafe fn run(&self, requests: &[Request]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Host(executor) => executor.run(requests),
+                Self::Cuda(executor) => executor.run(requests),
+            }
+        }
+    }
+
+    /// Fails if queued work has, or the communicator. It takes no lock and makes no CUDA call.
+    pub(crate) fn check(&self, membership: &Membership) -> Result<()> {
+        match self {
+            Self::Host(_) => membership.check(),
+            Self::Cuda(executor) => executor.check(),
+        }
+    }
+
+    pub(crate) fn is_idle(&self) -> Result<bool> {
+        match self {
+            Self::Host(_) => Ok(true),
+            Self::Cuda(executor) => executor.is_idle(),
+        }
+    }
+
+    /// Waits until all queued work has run, or for a short while if the communicator has failed.
+    pub(crate) fn drain(&self, membership: &Membership) -> Result<()> {
+        match self {
+            Self::Host(_) => membership.check(),
+            Self::Cuda(executor) => executor.drain(),
+        }
+    }
+
+    /// Waits until other machines have all that this rank has sent them, which needs no call of
+    /// theirs; or for a short while if the communicator has failed.
+    pub(crate) fn deliver(&self) {
+        match self {
+            Self::Host(executor) => executor.deliver(),
+            Self::Cuda(executor) => executor.deliver(),
+        }
+    }
+
+    /// Ends the waits of queued work.
+    pub(crate) fn abort(&self) {
+        if let Self::Cuda(executor) = self {
+            executor.abort();
+        }
+    }
+
+    /// Drops the executor, and gives its memory a moment to be freed.
+    pub(crate) fn close(self) {
+        if let Self::Cuda(executor) = self {
+            drop(executor);
+            allhands_cuda::Executor::settle();
+        }
+    }
+}

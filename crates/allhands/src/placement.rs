@@ -1,0 +1,172 @@
+//! Where each rank sits: the wiring of its machine, its way to the others, and its CPUs.
+
+use std::sync::Arc;
+
+use allhands_control::Meeting;
+use allhands_core::settings::Settings;
+use allhands_cuda::Gpu;
+use allhands_log::{info, notice};
+use allhands_net::{Fabric, Port, Uplink};
+use allhands_plan::{Cluster, Machine, Network, NetworkKind, Wiring};
+use allhands_sys::machine;
+use allhands_topo::{Device, Level, PathClass, Scope, Snapshot};
+
+use crate::{Error, Result};
+
+/// More would not make one thread any faster.
+const MOST_HOST_PORTS: usize = 4;
+
+pub(crate) struct Placement {
+    pub(crate) cluster: Cluster,
+    /// Unless all ranks are on one machine.
+    pub(crate) uplink: Option<Uplink>,
+    /// Where helper threads and buffers belong; none if anywhere will do.
+    pub(crate) cpus: Vec<usize>,
+}
+
+impl Placement {
+    /// All ranks of `meeting` call it together.
+    pub(crate) fn find(
+        meeting: &mut Meeting,
+        settings: &Settings,
+        gpu: Option<Gpu>,
+    ) -> Result<Self> {
+        let (rank, machines) = (meeting.rank(), Arc::clone(meeting.machines()));
+        let fabric =
+            (machines.all().len() > 1).then(|| Fabric::agree(meeting, settings)).transpose()?;
+        if fabric.is_none() && rank == 0 && machines.local().len() > 1 {
+            Fabric::look_ahead(settings);
+        }
+        if rank == 0 && settings.topo_dump_file.is_some() {
+            let scope = if gpu.is_some() { Scope::Gpus } else { Scope::Host };
+            if let Err(error) = allhands_topo::configured(settings, scope).dump(settings) {
+                notice("connect", &error.to_string());
+            }
+        }
+        if gpu.is_none() && fabric.is_none() {
+            return Ok(Self {
+                cluster: Cluster::single(machines.local().len()),
+                uplink: None,
+                cpus: Vec::new(),
+            });
+        }
+
+        let snapshot = gpu.map(|_| read_topology(settings));
+        let bus_ids = meeting.all_gather(&gpu.map(|gpu| gpu.bus_id()).transpose()?)?;
+        let position = |rank: &usize| snapshot.as_ref()?.gpu_at(bus_ids[*rank].as_ref()?);
+        let nics = fabric.iter().flat_map(|fabric| &fabric.nics).map(|nic| nic.facts());
+        let names: Vec<_> = nics.clone().map(|facts| &facts.device).collect();
+        // Its first rank speaks for a machine, so that all plan from the same facts.
+        let wiring = match &snapshot {
+            _ if rank != machines.local()[0] => None,
+            Some(snapshot) => {
+                let level =
+                    settings.p2p_level.as_deref().map(|text| Level::parse("NCCL_P2P_LEVEL", text));
+                let level =
+                    if settings.p2p_disable { Some(Level::Loc) } else { level.transpose()? };
+                let gpus: Vec<_> = machines.local().iter().map(position).collect();
+                Some(Wiring::from_snapshot(snapshot, &gpus, &names, level))
+            }
+            None => Some(Wiring::uniform(machines.local().len())),
+        };
+        let (kind, megabits) = match &fabric {
+            Some(fabric) if fabric.nics.is_empty() => {
+                let network = meeting.network()?;
+                let speeds =
+                    network.interfaces().iter().map(|each| allhands_net::megabits(&each.name));
+                (NetworkKind::Socket, speeds.flatten().max())
+            }
+            _ => (NetworkKind::Rdma, nics.filter_map(|facts| facts.megabits).max()),
+        };
+        let reports = meeting.all_gather(&(wiring, megabits))?;
+        let slowest = reports.iter().filter_map(|(_, megabits)| *megabits).min();
+        let machine = |ranks: &Vec<usize>| {
+            let wiring = reports[ranks[0]]
+                .0
+                .clone()
+                .ok_or_else(|| Error::internal("a machine has no wiring"))?;
+            Ok(Machine { ranks: ranks.clone(), wiring: Arc::new(wiring) })
+        };
+        let all = machines.all().iter().map(machine).collect::<Result<_>>()?;
+        let cluster = Cluster::new(all, Network::new(kind, slowest))?;
+
+        let seat = snapshot.as_deref().zip(position(&rank));
+        let cpus = seat.map_or(Vec::new(), |(snapshot, gpu)| cpus_near(snapshot, gpu, settings));
+        let uplink = fabric.map(|fabric| {
+            let ports = ports(&fabric, &cluster, rank, seat);
+            Uplink { fabric: fabric.name, ports, cpus: cpus.clone() }
+        });
+        Ok(Self { cluster, uplink, cpus })
+    }
+}
+
+fn read_topology(settings: &Settings) -> std::borrow::Cow<'static, Snapshot> {
+    let snapshot = allhands_topo::configured(settings, Scope::Gpus);
+    for missing in &snapshot.missing {
+        match missing.starts_with("NCCL_TOPO_FILE") {
+            true => notice("connect", missing),
+            false => info!(Graph, "Topology: {missing}"),
+        }
+    }
+    snapshot
+}
+
+fn cpus_near(snapshot: &Snapshot, gpu: usize, settings: &Settings) -> Vec<usize> {
+    let near = &snapshot.gpus[gpu].cpus;
+    let cpus = match settings.ignore_cpu_affinity {
+        0 => near.within(&machine::allowed_cpus()),
+        _ => near.clone(),
+    };
+    if !cpus.is_empty() {
+        info!(Init, "Setting affinity for GPU {gpu} to {}", cpus.mask());
+    }
+    cpus.as_slice().into()
+}
+
+/// The NICs that `rank` was dealt, and the nearest other one as a spare.
+fn ports(
+    fabric: &Fabric,
+    cluster: &Cluster,
+    rank: usize,
+    seat: Option<(&Snapshot, usize)>,
+) -> Vec<Port> {
+    let (machine, index) = cluster.seat(rank);
+    let wiring = &cluster.machines()[machine].wiring;
+    let port = |(at, nic): (usize, &Arc<dyn allhands_wire::Nic>)| {
+        let ends = seat.and_then(|(snapshot, gpu)| {
+            Some((
+                snapshot,
+                Device::Gpu(gpu),
+                Device::Nic(snapshot.nic_named(&nic.facts().device)?),
+            ))
+        });
+        let bridges = ends.map_or(Vec::new(), |(snapshot, gpu, nic)| snapshot.bridges(gpu, nic));
+        let suspects = bridges.iter().filter(|(_, bridge)| bridge.acs.redirects() != Some(false));
+        let is_dealt = |&dealt: &usize| wiring.nic_names()[dealt] == nic.facts().device;
+        let is_main = match wiring.nics(index) {
+            // Without a topology, ranks take turns at the NICs.
+            [] => {
+                let stride = wiring.ranks().min(fabric.nics.len());
+                at % stride == index % stride && at / stride < MOST_HOST_PORTS
+            }
+            dealt => dealt.iter().any(is_dealt),
+        };
+        Port {
+            nic: Arc::clone(nic),
+            is_spare: !is_main,
+            distance: ends
+                .map_or(PathClass::Unknown, |(snapshot, gpu, nic)| snapshot.path(gpu, nic)),
+            bridges: suspects.map(|(bus_id, _)| bus_id.to_string()).collect(),
+        }
+    };
+    let mut ports: Vec<_> = fabric.nics.iter().enumerate().map(port).collect();
+    // Ranks fall back on different spares where several are as near.
+    let turn = index % ports.len().max(1);
+    ports.rotate_left(turn);
+    ports.sort_by_key(|port| (port.is_spare, port.distance));
+    // This rank may not see the NIC that its machine's first rank dealt it.
+    ports.iter_mut().take(1).for_each(|nearest| nearest.is_spare = false);
+    let main = ports.iter().filter(|port| !port.is_spare).count();
+    ports.truncate(if main == 1 { 2 } else { main });
+    ports
+}

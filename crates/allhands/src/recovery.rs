@@ -1,0 +1,178 @@
+//! Carrying on with other ranks: fewer after a failure, or more.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use allhands_control::Membership;
+
+use crate::communicator::check_place;
+use crate::config::Resolved;
+use crate::split::{check_present, connect_child, join_child};
+use crate::{Cause, Communicator, Config, Error, Pending, Result, UniqueId};
+
+/// How long a failed attempt at recovery waits for the news of who else is gone.
+const NEWS_PATIENCE: Duration = Duration::from_secs(3);
+const NEWS_CHECK: Duration = Duration::from_millis(10);
+
+/// What the survivors of a failure carry on with.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Recovered {
+    /// The survivors, in their old order.
+    pub communicator: Communicator,
+    /// The old ranks that are not among them, ascending. All survivors get the same list.
+    pub lost: Vec<usize>,
+}
+
+impl Communicator {
+    /// Agrees with the other survivors on who is gone, and makes a communicator without those.
+    /// Every rank that is not gone must call it, usually after a call has failed. This communicator
+    /// is failed afterwards, on all ranks.
+    ///
+    /// Survivors may differ in how many calls they finished, so they should then agree on where to
+    /// resume. A frozen rank is waited for until `ALLHANDS_DEAD_AFTER` has passed. Ranks that are
+    /// cut off from most of the others get an error.
+    pub fn recover(&self) -> Result<Recovered> {
+        // Ranks that have noticed nothing may be waiting for this one.
+        self.membership.give_up("its calls, to recover from a failure");
+        let _ = self.synchronize();
+        self.start_child(None, regroup)?.finish()
+    }
+
+    /// Makes a communicator without the `excluded` ranks, which need not be alive and do not call
+    /// it. The others keep their order. It works on a communicator that has failed.
+    pub fn shrink(&self, excluded: &[usize], config: Option<&Config>) -> Result<Self> {
+        self.start_shrink(excluded, config)?.finish()
+    }
+
+    /// Like [`shrink`](Self::shrink), but returns at once.
+    pub fn start_shrink(
+        &self,
+        excluded: &[usize],
+        config: Option<&Config>,
+    ) -> Result<Pending<Self>> {
+        let mut is_member = vec![true; self.size()];
+        for &rank in excluded {
+            check_place(rank, self.size())?;
+            is_member[rank] = false;
+        }
+        if !is_member[self.rank()] {
+            return Err(Error::invalid_argument(format!("rank {} excludes itself", self.rank())));
+        }
+        let members: Vec<_> = (0..self.size()).filter(|&rank| is_member[rank]).collect();
+        self.start_child(config, move |parent, resolved, aborted| {
+            reunite(parent, &members, resolved, &aborted)
+        })
+    }
+
+    /// Makes a communicator of `size` in which this one's ranks keep their numbers. All of them
+    /// call it, one at least with a new `id`. The newcomers join that id with [`new`](Self::new).
+    pub fn grow(
+        &self,
+        id: Option<&UniqueId>,
+        size: usize,
+        config: Option<&Config>,
+    ) -> Result<Self> {
+        self.start_grow(id, size, config)?.finish()
+    }
+
+    /// Like [`grow`](Self::grow), but returns at once.
+    pub fn start_grow(
+        &self,
+        id: Option<&UniqueId>,
+        size: usize,
+        config: Option<&Config>,
+    ) -> Result<Pending<Self>> {
+        if size <= self.size() {
+            return Err(Error::invalid_argument(format!(
+                "{} ranks cannot grow to {size}",
+                self.size()
+            )));
+        }
+        check_place(self.rank(), size)?;
+        let id = id.map(|id| id.0);
+        self.start_child(config, move |parent, resolved, aborted| {
+            let id = parent.all_gather_ids(id.as_ref(), &aborted)?.into_iter().flatten().next();
+            let id =
+                id.ok_or_else(|| Error::invalid_argument("no rank gave a unique id to grow with"))?;
+            let members: Vec<_> = (0..parent.ranks()).collect();
+            join_child(parent, &parent.unseal(&id), &members, size, resolved, aborted)
+        })
+    }
+
+    /// An id for [`grow`](Self::grow), on the network of this communicator. Unlike
+    /// [`UniqueId::new`], it ignores `NCCL_COMM_ID`.
+    pub fn new_id(&self) -> Result<UniqueId> {
+        self.membership.open_rendezvous().map(UniqueId)
+    }
+
+    /// Ends this rank's calls and kernels, and fails all later ones, as [`abort`](Self::abort)
+    /// does. But the rank stays a member, so that it can still split, shrink, grow and recover.
+    pub fn revoke(&self) {
+        if !self.membership.is_inherited() {
+            self.membership.revoke();
+            self.executor.abort();
+            let _ = self.executor.drain(&self.membership);
+        }
+    }
+
+    /// Fails if `peer` is gone, without failing the communicator.
+    #[doc(hidden)]
+    pub fn check_peer(&self, peer: usize) -> Result<()> {
+        check_place(peer, self.size())?;
+        if self.membership.is_gone(peer) { Err(self.membership.departure_of(peer)) } else { Ok(()) }
+    }
+
+    /// The ranks that keep others waiting. Asking them takes up to a second.
+    #[doc(hidden)]
+    pub fn late_ranks(&self) -> Vec<usize> {
+        self.membership.late_ranks()
+    }
+}
+
+/// A communicator of `members`, which needs no other rank of `parent`.
+fn reunite(
+    parent: &Membership,
+    members: &[usize],
+    resolved: Resolved,
+    aborted: &Arc<AtomicBool>,
+) -> Result<Communicator> {
+    let keep_waiting = || match aborted.load(Ordering::Relaxed) {
+        true => Err(Error::aborted()),
+        false => check_present(parent, members),
+    };
+    let id = parent.convene(members, &keep_waiting)?;
+    connect_child(parent, &id, members, members.len(), resolved, Arc::clone(aborted), &|| Ok(()))
+}
+
+/// Each try is for one set of survivors, and succeeds only if all of them see the same set. The
+/// news of a death reaches all in the end, so they come to do so.
+fn regroup(parent: &Membership, resolved: Resolved, aborted: Arc<AtomicBool>) -> Result<Recovered> {
+    loop {
+        let members = parent.survivors()?;
+        let made = reunite(parent, &members, resolved.clone(), &aborted);
+        let error = match made.and_then(|child| child.membership.confirm().map(|()| child)) {
+            Ok(communicator) => {
+                let lost = (0..parent.ranks()).filter(|rank| members.binary_search(rank).is_err());
+                return Ok(Recovered { communicator, lost: lost.collect() });
+            }
+            Err(error) => error,
+        };
+        // A host that is out of reach is found out only by its silence.
+        let patience = match error.cause() {
+            Some(Cause::TcpPortBlocked | Cause::WrongSocketInterface) => {
+                NEWS_PATIENCE.saturating_add(resolved.settings.dead_after)
+            }
+            _ => NEWS_PATIENCE,
+        };
+        let start = Instant::now();
+        while parent.survivors()? == members {
+            if start.elapsed() > patience || aborted.load(Ordering::Relaxed) {
+                return Err(error);
+            }
+            thread::sleep(NEWS_CHECK);
+        }
+    }
+}

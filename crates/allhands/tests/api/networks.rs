@@ -1,0 +1,90 @@
+//! Communicators over a network plugin, and over RDMA after GPUDirect has failed.
+
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+
+use allhands::{Cause, Communicator, Error, UniqueId};
+use allhands_net::{Port, try_gpu_direct};
+use allhands_topo::PathClass;
+use allhands_wire::{Location, Memory};
+
+use crate::collectives::{Order, check_all, check_up_to};
+use crate::harness::{Settings, World, config};
+use crate::transfers::exchange;
+
+/// Builds the test plugin. Each name is a file of its own.
+fn plugin(name: &str, defines: &[&str]) -> String {
+    let file = format!("{}/libnccl-net-{name}.so", env!("CARGO_TARGET_TMPDIR"));
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-DVERSION=12", "../plugin/tests/plugin.c", "-o", &file]);
+    assert!(compiler.args(defines).status().expect("a C compiler").success());
+    file
+}
+
+/// What each of two ranks on two machines gets when it joins with its own settings.
+fn errors(settings: [Settings<'_>; 2]) -> [Option<Error>; 2] {
+    let id = &UniqueId::loopback().unwrap();
+    let join = move |rank: usize| {
+        let config = config(rank, settings[rank]).set("NCCL_HOSTID", rank);
+        Communicator::new(id, rank, 2, &config).err()
+    };
+    thread::scope(|scope| {
+        [0, 1].map(|rank| scope.spawn(move || join(rank))).map(|rank| rank.join().unwrap())
+    })
+}
+
+#[test]
+fn ranks_match_the_reference_over_the_first_plugin_that_works() {
+    let list = [plugin("api-failing", &["-DFAIL_INIT"]), plugin("api", &[])].join(",");
+    World::spread("abca").with(&[("NCCL_NET_PLUGIN", &list), ("NCCL_NET", "test")]).run(|rank| {
+        check_all(rank, 1000, Order::Any);
+        exchange(rank, 1, 12, 2 << 20);
+    });
+}
+
+#[test]
+fn a_plugin_that_fails_or_that_a_machine_lacks_is_skipped_unless_demanded() {
+    let (failing, good) = (plugin("api-broken", &["-DFAIL_INIT"]), plugin("api-lone", &[]));
+    for (files, reason, cause) in [
+        ([&*failing, &failing], "no fabric in", None),
+        ([&good, "none"], "has Test, but rank 1", Some(Cause::NetBackendMismatch)),
+    ] {
+        let settings = files.map(|file| [("NCCL_NET_PLUGIN", file), ("NCCL_NET", "Test")]);
+        let outcomes = errors([&settings[0][..1], &settings[1][..1]]);
+        assert!(outcomes.iter().all(Option::is_none), "{outcomes:?}");
+        for error in errors([&settings[0], &settings[1]]).map(Option::unwrap) {
+            assert!(error.to_string().contains(reason) && error.cause() == cause, "{error}");
+        }
+    }
+}
+
+/// The guest has no GPU, so host memory stands in for it in the probe, and the ranks that then use
+/// the same ports are host ranks.
+#[test]
+#[ignore = "needs the Soft-RoCE guest: run tools/rdma-suite"]
+fn status_4_in_the_probe_warns_of_acs_and_leaves_rdma_usable() {
+    /// The preloaded `unreachable.c` hides memory of this length from the adapter.
+    const UNREACHABLE: usize = 928 << 10;
+    if !Path::new("/run/roce-vm").exists() {
+        return eprintln!("skipped: this is not the guest of tools/rdma-suite");
+    }
+    let settings = allhands_log::read_settings(&[]).unwrap();
+    let probe = |length| {
+        let bridges = || vec!["0000:40:00.0".to_owned(), "0000:42:00.0".to_owned()];
+        let port =
+            |nic| Port { nic, is_spare: false, distance: PathClass::Pxb, bridges: bridges() };
+        let mut ports = allhands_verbs::open(&settings).unwrap().0.into_iter().map(port).collect();
+        let allocate = || {
+            let (pages, gpu) =
+                (Memory::private(length)?, Location::Gpu { dma_buf: None, needs_flush: true });
+            // SAFETY: the pages live as long as their stand-in.
+            Ok(unsafe { Memory::new(pages.address(), length, gpu, pages) })
+        };
+        try_gpu_direct(&mut ports, 0, &settings, allocate).unwrap()
+    };
+    assert!(probe(UNREACHABLE + 4096));
+    assert!(!probe(UNREACHABLE));
+    let world = World::spread("ab").with(&[("NCCL_NET", "IB")]);
+    world.run(|rank| check_up_to(rank, 1100, Order::Any, 64 << 10));
+}
