@@ -1,0 +1,123 @@
+//! The machines of a launcher's job. One rank of each gathers its facts and tests its links.
+//!
+//! No communicator is made, since that needs equal settings and a working network.
+
+mod pipe;
+mod rails;
+mod speed;
+mod tour;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use allhands_control::{Meeting, Network, UniqueId};
+use allhands_core::Result;
+use allhands_core::settings::{Settings, Source};
+use allhands_launch::{Agreement, Job};
+use allhands_sys::machine;
+pub(crate) use rails::subnets;
+
+use crate::settings::lenient;
+use crate::snapshot::Machine;
+use crate::{Snapshot, gather};
+
+/// How long the GPU driver may take: alone, so as to end within 2 s, and in a job.
+const DRIVER_PATIENCE: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(30)];
+
+/// Starts of the names of the settings by which ranks find each other.
+const FOR_MEETING: [&str; 7] = [
+    "NCCL_COMM_ID",
+    "NCCL_HOSTID",
+    "NCCL_SOCKET_",
+    "ALLHANDS_SECRET",
+    "ALLHANDS_PORT_RANGE",
+    "ALLHANDS_TIMEOUT",
+    "ALLHANDS_DEAD_AFTER",
+];
+
+/// Looks at this machine, or under a launcher at all of the job's. The GPU driver gets `patience`.
+///
+/// Only rank 0 gets the job's snapshot. If the ranks cannot meet, each machine gets its own.
+pub fn examine(patience: Option<Duration>) -> Result<Option<Snapshot>> {
+    let source = Source::of_process();
+    let job = Job::detect()?.filter(|job| job.place.size > 1);
+    let patience = patience.unwrap_or(DRIVER_PATIENCE[usize::from(job.is_some())]);
+    let look = || gather::this_machine(&source, patience);
+    let mut interruption = None;
+    if let Some(mut job) = job {
+        match together(&mut job, &source, &look) {
+            Ok(snapshot) => return Ok(snapshot),
+            Err(_) if job.place.local_rank > 0 => return Ok(None),
+            Err(error) => interruption = Some((&error).into()),
+        }
+    }
+    Ok(Some(Snapshot { machines: vec![look()?], rails: Vec::new(), interruption }))
+}
+
+fn together(
+    job: &mut Job,
+    source: &Source,
+    look: &dyn Fn() -> Result<Machine>,
+) -> Result<Option<Snapshot>> {
+    let (rank, ranks) = (job.place.rank, job.place.size);
+    let (id, settings) = share_id(job, source)?;
+    let identity =
+        settings.host_id.clone().unwrap_or_else(|| machine::host_name() + &machine::boot_id());
+    let identities = meet(&id, (rank, ranks), &settings, |all| all.all_gather(&identity))?;
+    let mut seen = BTreeSet::new();
+    let envoys: Vec<_> = (0..ranks).filter(|&rank| seen.insert(&identities[rank])).collect();
+
+    let (id, settings) = share_id(job, source)?;
+    let Ok(place) = envoys.binary_search(&rank) else { return Ok(None) };
+    let snapshot = meet(&id, (place, envoys.len()), &settings, |meeting| {
+        let mut machines = meeting.all_gather(&look()?)?;
+        let mut names = BTreeSet::new();
+        for (machine, rank) in machines.iter_mut().zip(&envoys) {
+            if !names.insert(machine.name.clone()) {
+                machine.name += &format!(" (rank {rank})");
+            }
+        }
+        let rails = tour::test_rails(meeting, &machines)?;
+        Ok(Snapshot { machines, rails, interruption: None })
+    })?;
+    Ok((rank == 0).then_some(snapshot))
+}
+
+fn meet<T>(
+    id: &UniqueId,
+    place: (usize, usize),
+    settings: &Settings,
+    business: impl FnOnce(&mut Meeting) -> Result<T>,
+) -> Result<T> {
+    Meeting::hold(id, place, settings, false, (&Arc::default(), &|| Ok(())), business)
+}
+
+/// Like the library's launcher, which however stops at a bad setting and starts a log.
+fn share_id(job: &mut Job, source: &Source) -> Result<(UniqueId, Settings)> {
+    let is_local = job.place.local_size == job.place.size;
+    let settings = for_meeting(source, &[], is_local);
+    match job.agree(&settings, || Ok(UniqueId::new(&settings)?.to_bytes()), &|| false)? {
+        Agreement::Id(bytes) => Ok((UniqueId::from_bytes(&bytes)?, settings)),
+        Agreement::Settings(defaults) => {
+            let settings = for_meeting(source, &defaults, is_local);
+            Ok((UniqueId::new(&settings)?, settings))
+        }
+    }
+}
+
+/// Only what is needed to meet, so that ranks cannot be refused for what they differ in.
+fn for_meeting(source: &Source, defaults: &[(String, String)], is_local: bool) -> Settings {
+    let own = source.entries().map(|(name, text, _)| (name, text));
+    let own: Vec<_> =
+        own.filter(|(name, _)| FOR_MEETING.iter().any(|start| name.starts_with(start))).collect();
+    let own = own.into_iter();
+    let fallbacks =
+        [("ALLHANDS_TIMEOUT", "60"), ("NCCL_SOCKET_IFNAME", if is_local { "=lo" } else { "" })];
+    let rest = defaults.iter().map(|(name, text)| (&**name, &**text)).chain(fallbacks);
+    let settings = lenient(own.clone().chain(rest.clone()));
+    match Network::new(&settings) {
+        Ok(_) => settings,
+        Err(_) => lenient(own.filter(|(name, _)| !name.starts_with("NCCL_SOCKET_")).chain(rest)),
+    }
+}

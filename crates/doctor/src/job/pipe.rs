@@ -1,0 +1,200 @@
+//! One connection under test, by TCP or RDMA. Every wait on it ends.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use allhands_control::{Door, Interface, Knock, Network, Secret};
+use allhands_core::{Error, ErrorKind, Result};
+use allhands_sys::{Backoff, Segment};
+use allhands_wire::{Ends, Half, Location, Memory, NOTE_BYTES, Nic, Put, Window, Wire};
+use serde::{Deserialize, Serialize};
+
+/// Long enough for two lost SYNs, and for a neighbour to be given up.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Payloads go in pieces of this size, all from one buffer and into one.
+const PIECE: usize = 256 << 10;
+
+/// Carries messages of one word, each behind a payload that nobody reads.
+pub(super) trait Pipe {
+    fn send(&mut self, word: u64, payload: usize) -> Result<()>;
+    fn receive(&mut self) -> Result<u64>;
+}
+
+/// One end of a pipe that is not yet connected.
+pub(super) enum Approach {
+    Tcp { door: Door, secret: Secret, peer: usize },
+    Rdma(Box<dyn Half>),
+}
+
+/// What the other end needs to know.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Invitation {
+    Tcp(Vec<Interface>),
+    Rdma(Vec<u8>),
+}
+
+impl Approach {
+    pub(super) fn by_tcp(network: &Network, secret: Secret, ends: Ends) -> Result<Self> {
+        Ok(Self::Tcp {
+            door: Door::open(&secret, ends.rank as u64, network)?,
+            secret,
+            peer: ends.peer,
+        })
+    }
+
+    pub(super) fn by_rdma(nic: &dyn Nic, ends: Ends) -> Result<Self> {
+        let mapping = Segment::create(2 * PIECE)?.map(2 * PIECE, true)?;
+        // SAFETY: the mapping owns the bytes, and nothing else refers to them.
+        let memory =
+            unsafe { Memory::new(mapping.start() as usize, 2 * PIECE, Location::Host, mapping) };
+        let [outbox, inbox] = [0, PIECE].map(|start| Window::new(&memory, start..start + PIECE));
+        nic.prepare(ends, &outbox, &inbox).map(Self::Rdma)
+    }
+
+    pub(super) fn invitation(&self) -> Invitation {
+        match self {
+            Self::Tcp { door, .. } => Invitation::Tcp(door.addresses().into()),
+            Self::Rdma(half) => Invitation::Rdma(half.handle()),
+        }
+    }
+
+    /// Of two ends, one `leads`.
+    pub(super) fn connect(self, invitation: Invitation, leads: bool) -> Result<Box<dyn Pipe>> {
+        match (self, invitation) {
+            (Self::Rdma(half), Invitation::Rdma(handle)) => {
+                let since = Instant::now();
+                let wire = half.connect(&handle, &|| check(since))?;
+                Ok(Box::new(Rdma { wire, notes: VecDeque::new() }))
+            }
+            (Self::Tcp { door, secret, peer }, Invitation::Tcp(addresses)) => {
+                let knock =
+                    Knock::new(addresses.iter().map(|each| each.address), &secret, peer as u64);
+                let (dialled, admitted) = dial_each_other(&door, knock)?;
+                Ok(Box::new(Tcp::new(if leads { dialled } else { admitted })?))
+            }
+            _ => Err(Error::internal("the ends of a link are of different kinds")),
+        }
+    }
+}
+
+/// A firewall or a wrong address stops connections in one direction only.
+fn dial_each_other(door: &Door, mut knock: Knock) -> Result<(TcpStream, TcpStream)> {
+    let (since, mut dialled, mut admitted) = (Instant::now(), Ok(None), None);
+    loop {
+        if matches!(dialled, Ok(None)) {
+            dialled = knock.poll();
+        }
+        admitted = admitted.or(door.admit(Duration::from_millis(2))?.pop());
+        // A failure waits for the peer's knock, lest that fail too and hide the direction.
+        match (dialled, admitted, check(since)) {
+            (Ok(Some(dialled)), Some(admitted), _) => return Ok((dialled, admitted)),
+            (Err(error), Some(_), _) | (Err(error), _, Err(_)) | (_, _, Err(error)) => {
+                return Err(error);
+            }
+            (so_far, guest, Ok(())) => (dialled, admitted) = (so_far, guest),
+        }
+    }
+}
+
+fn silence() -> Error {
+    Error::new(ErrorKind::Remote, format!("no answer within {} s", PATIENCE.as_secs()))
+}
+
+fn check(since: Instant) -> Result<()> {
+    if since.elapsed() < PATIENCE { Ok(()) } else { Err(silence()) }
+}
+
+fn pieces(payload: usize) -> impl Iterator<Item = usize> {
+    (0..payload).step_by(PIECE).map(move |start| PIECE.min(payload - start))
+}
+
+struct Tcp {
+    stream: TcpStream,
+    buffer: Vec<u8>,
+}
+
+impl Tcp {
+    fn new(stream: TcpStream) -> Result<Self> {
+        let prepared = (stream.set_nonblocking(false))
+            .and_then(|()| stream.set_read_timeout(Some(PATIENCE)))
+            .and_then(|()| stream.set_write_timeout(Some(PATIENCE)));
+        prepared.map_err(|error| Error::system("set up a socket", error))?;
+        Ok(Self { stream, buffer: vec![0; PIECE] })
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::WouldBlock => silence().within("connected, but data does not pass"),
+        _ => Error::system("keep up the connection", error),
+    }
+}
+
+impl Pipe for Tcp {
+    fn send(&mut self, word: u64, payload: usize) -> Result<()> {
+        self.stream
+            .write_all([word, payload as u64].map(u64::to_le_bytes).as_flattened())
+            .map_err(broken)?;
+        pieces(payload)
+            .try_for_each(|bytes| self.stream.write_all(&self.buffer[..bytes]))
+            .map_err(broken)
+    }
+
+    fn receive(&mut self) -> Result<u64> {
+        let mut header = [[0; 8]; 2];
+        self.stream.read_exact(header.as_flattened_mut()).map_err(broken)?;
+        let [word, payload] = header.map(u64::from_le_bytes);
+        let mut pieces = pieces(payload as usize);
+        pieces
+            .try_for_each(|bytes| self.stream.read_exact(&mut self.buffer[..bytes]))
+            .map_err(broken)?;
+        Ok(word)
+    }
+}
+
+struct Rdma {
+    wire: Box<dyn Wire>,
+    notes: VecDeque<u64>,
+}
+
+/// The byte of a note, after its word, that marks the end of a message.
+const IS_LAST: usize = 8;
+
+impl Rdma {
+    fn poll_until(&mut self, is_done: impl Fn(&Self) -> bool) -> Result<()> {
+        let (mut since, mut backoff, mut arrived) =
+            (Instant::now(), Backoff::new(false), Vec::new());
+        while !is_done(self) {
+            self.wire.poll(&mut arrived)?;
+            if arrived.is_empty() {
+                check(since)?;
+                backoff.pause();
+            } else {
+                since = Instant::now();
+            }
+            let last = arrived.drain(..).filter(|note| note[IS_LAST] != 0);
+            self.notes.extend(last.map(|note| u64::from_le_bytes(note.as_chunks().0[0])));
+        }
+        Ok(())
+    }
+}
+
+impl Pipe for Rdma {
+    fn send(&mut self, word: u64, payload: usize) -> Result<()> {
+        let mut note = [0; NOTE_BYTES];
+        for length in pieces(payload) {
+            self.wire.put(&Put { note, from: 0, to: 0, length })?;
+        }
+        note[..IS_LAST].copy_from_slice(&word.to_le_bytes());
+        note[IS_LAST] = 1;
+        self.wire.put(&Put { note, from: 0, to: 0, length: 0 })?;
+        self.poll_until(|pipe| pipe.wire.is_flushed())
+    }
+
+    fn receive(&mut self) -> Result<u64> {
+        self.poll_until(|pipe| !pipe.notes.is_empty())?;
+        Ok(self.notes.pop_front().expect("a note has come"))
+    }
+}

@@ -1,0 +1,145 @@
+//! What a log says about the job's set-up.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use allhands_topo::{Device, PathClass, Snapshot, find_matrix};
+
+use crate::Log;
+use crate::event::Event;
+use crate::signs::Sign;
+use crate::verdict::Found;
+
+pub(crate) type Version = (u32, u32, u32);
+
+/// An IP interface that a rank chose.
+pub(crate) struct Interface<'a> {
+    pub(crate) event: &'a Event,
+    pub(crate) name: &'a str,
+    /// Reports often blank it out.
+    pub(crate) address: Option<IpAddr>,
+}
+
+pub(crate) fn version_in(event: &Event) -> Option<Version> {
+    let (_, parts) = regex!(r"(2)\.(\d+)\.(\d+)").captures(&event.words)?.extract();
+    let [major, minor, patch] = parts.map(|part| part.parse().ok());
+    Some((major?, minor?, patch?))
+}
+
+/// The value in an event of [`Sign::Setting`].
+pub(crate) fn value_in(event: &Event) -> &str {
+    let value = event.words.split_once(" to ").or(event.words.split_once('='));
+    value.map_or("", |(_, value)| value.trim_matches(['.', '"', '\'', ',']))
+}
+
+impl Log {
+    pub(crate) fn failed(&self) -> bool {
+        self.events.iter().any(Event::is_error)
+    }
+
+    /// Whether the job failed, or never got as far as a working communicator.
+    pub(crate) fn failed_or_hung(&self) -> bool {
+        self.failed() || !self.has(Sign::Ready) && !self.has(Sign::Finished)
+    }
+
+    pub(crate) fn deaths_before(&self, error: &Event) -> Option<Found<'_>> {
+        self.find_any(&[Sign::Killed, Sign::Crashed])?.that(|death| death.order < error.order)
+    }
+
+    pub(crate) fn version(&self) -> Option<Version> {
+        self.all(Sign::Version).find_map(version_in)
+    }
+
+    pub(crate) fn setting(&self, name: &str) -> Option<Found<'_>> {
+        self.find(Sign::Setting)?.that(|event| event.words.split([' ', '=']).next() == Some(name))
+    }
+
+    pub(crate) fn is_set_to(&self, name: &str, values: &[&str]) -> bool {
+        self.setting(name).is_some_and(|found| values.contains(&value_in(found.first())))
+    }
+
+    pub(crate) fn hosts(&self) -> BTreeSet<&str> {
+        self.events.iter().filter_map(|event| event.host.as_deref()).collect()
+    }
+
+    fn machine_count(&self) -> Option<u64> {
+        self.all(Sign::Size).filter_map(|event| event.number(regex!(r"nNodes (\d+)"))).max()
+    }
+
+    pub(crate) fn rank_count(&self) -> Option<u64> {
+        self.all(Sign::Size).filter_map(|event| event.number(regex!(r"n[rR]anks (\d+)"))).max()
+    }
+
+    pub(crate) fn spans_machines(&self) -> bool {
+        self.hosts().len() > 1
+            || self.machine_count() > Some(1)
+            || self.saying(Sign::Transport, &["via NET"]).is_some()
+    }
+
+    /// Not the opposite of [`Self::spans_machines`]: an excerpt may show neither.
+    pub(crate) fn is_on_one_machine(&self) -> bool {
+        !self.spans_machines() && (self.machine_count() == Some(1) || self.has(Sign::Transport))
+    }
+
+    /// The frames that NCCL printed as the error of `event` travelled up its stack.
+    pub(crate) fn trace<'a>(&'a self, event: &'a Event) -> impl Iterator<Item = &'a Event> {
+        let later = self.events[event.order + 1..].iter().take(200);
+        later.filter(|frame| frame.sign == Sign::Trace && frame.may_share_process(event)).take(3)
+    }
+
+    /// Whether `event` comes from NCCL's `file`, or from something that it called.
+    pub(crate) fn passes_through(&self, event: &Event, file: &str) -> bool {
+        event.line_in(file).is_some()
+            || self.trace(event).any(|frame| frame.says(&[&format!("/{file}:")]))
+    }
+
+    pub(crate) fn interfaces(&self) -> impl Iterator<Item = Interface<'_>> {
+        self.all(Sign::Interfaces).flat_map(|event| {
+            let pattern = regex!(r"(?:\]|(?:Using|interface|OOB) )([\w.@-]+):?([\da-f.:]*)");
+            pattern.captures_iter(&event.words).map(move |found| {
+                let (_, [name, address]) = found.extract();
+                Interface { event, name, address: address.parse().ok() }
+            })
+        })
+    }
+
+    pub(crate) fn uses_gpudirect(&self) -> bool {
+        self.has(Sign::GpudirectOn) || self.saying(Sign::Transport, &["GDRDMA"]).is_some()
+    }
+
+    pub(crate) fn uses_roce(&self) -> bool {
+        self.saying(Sign::Adapters, &["/RoCE"]).is_some()
+    }
+
+    /// The lists of adapters in use, if they hold both InfiniBand and RoCE.
+    pub(crate) fn mixed_link_layers(&self) -> Option<Found<'_>> {
+        let lists = self.find(Sign::Adapters)?;
+        let has = |layer| lists.iter().any(|event| event.words["NET/IB".len()..].contains(layer));
+        (has("/IB") && has("/RoCE")).then_some(lists)
+    }
+
+    /// A pasted `nvidia-smi topo -m`, and the lines that hold it.
+    fn matrix(&self) -> Option<(Snapshot, Found<'_>)> {
+        let lines = self.find(Sign::Matrix)?;
+        let text: Vec<_> = lines.iter().map(|line| line.words.as_str()).collect();
+        Some((find_matrix(&text.join("\n"))?.ok()?, lines))
+    }
+
+    /// A pasted matrix in which a GPU shares a PCIe switch with a NIC.
+    pub(crate) fn nics_beside_gpus(&self) -> Option<Found<'_>> {
+        let (machine, lines) = self.matrix()?;
+        let is_beside =
+            |gpu, nic| machine.path(Device::Gpu(gpu), Device::Nic(nic)) <= PathClass::Pxb;
+        (0..machine.gpus.len())
+            .any(|gpu| (0..machine.nics.len()).any(|nic| is_beside(gpu, nic)))
+            .then_some(lines)
+    }
+
+    /// Whether a pasted matrix joins GPU 0 to all others by NVLink, on which ACS has no effect.
+    pub(crate) fn has_full_nvlink(&self) -> bool {
+        self.matrix().is_some_and(|(machine, _)| {
+            let path = |gpu| machine.path(Device::Gpu(0), Device::Gpu(gpu));
+            (1..machine.gpus.len()).all(|gpu| matches!(path(gpu), PathClass::NvLink(_)))
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! A sign in a log, with who printed it.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use regex::Regex;
+
+use crate::Evidence;
+use crate::lines::Line;
+use crate::scan::{Level, Message};
+use crate::signs::{Role, Sign};
+
+/// How much of a long line is kept before and after a sign.
+const BEFORE: usize = 240;
+const AFTER: usize = 400;
+
+#[derive(Debug)]
+pub(crate) struct Event {
+    pub(crate) sign: Sign,
+    /// Its place among all events.
+    pub(crate) order: usize,
+    source: Rc<str>,
+    line: Option<u64>,
+    /// Which message of all it is in.
+    message: u64,
+    pub(crate) level: Level,
+    pub(crate) host: Option<String>,
+    pub(crate) process: Option<u32>,
+    /// The file and line of NCCL that printed it.
+    pub(crate) origin: Option<(String, u32)>,
+    /// What matched the sign.
+    pub(crate) words: String,
+    /// The message round those words.
+    pub(crate) text: String,
+}
+
+/// `host:pid:tid [device] file:line (function) `, of which pastes often keep only the end.
+fn header() -> &'static Regex {
+    regex!(
+        r"(?:(?<host>[\w.-]+):(?<process>\d+):\d+ +)?(?:\[\d+\] +)?(?:(?<file>[\w./+-]+):(?<line>\d+) +)?(?:\([\w :]+\) +)?$"
+    )
+}
+
+impl Event {
+    pub(crate) fn new(
+        sign: Sign,
+        order: usize,
+        source: &Rc<str>,
+        line: &Line,
+        message: &Message,
+        words: Range<usize>,
+    ) -> Self {
+        let read = |range: Range<usize>| unescape(&line.bytes[range]);
+        let Range { start, end } = message.range;
+        let lead = read(start.saturating_sub(BEFORE)..start);
+        let header = header().captures(&lead).expect("it matches the empty string");
+        let part = |name| header.name(name).map(|found| found.as_str());
+        let number = |name| part(name)?.parse().ok();
+
+        // Our own errors name their cause last.
+        let before = if sign == Sign::OwnCause { 4 * BEFORE } else { BEFORE };
+        let kept = start.max(words.start.saturating_sub(before))..end.min(words.end + AFTER);
+        let mut text = if kept.start == start { &header[0] } else { "…" }.to_owned();
+        text += &read(kept.clone());
+        if kept.end < end {
+            text.push('…');
+        } else if end < line.bytes.len() {
+            drop_next_header(&mut text);
+        }
+        Self {
+            sign,
+            order,
+            source: source.clone(),
+            line: line.number,
+            message: message.number,
+            level: message.level,
+            host: part("host").map(str::to_owned),
+            process: number("process"),
+            origin: part("file").map(str::to_owned).zip(number("line")),
+            words: read(words),
+            text: text.trim().to_owned(),
+        }
+    }
+
+    pub(crate) fn is_error(&self) -> bool {
+        self.sign.role() != Role::Fact
+    }
+
+    pub(crate) fn says(&self, phrases: &[&str]) -> bool {
+        phrases.iter().any(|phrase| self.text.contains(phrase))
+    }
+
+    /// The first group of `pattern` in the message.
+    pub(crate) fn field(&self, pattern: &Regex) -> Option<&str> {
+        Some(pattern.captures(&self.text)?.get(1)?.as_str())
+    }
+
+    pub(crate) fn number(&self, pattern: &Regex) -> Option<u64> {
+        self.field(pattern)?.parse().ok()
+    }
+
+    /// The rank that PyTorch names: in the job if it says so, or else in the group.
+    pub(crate) fn rank(&self) -> Option<u64> {
+        self.number(regex!(r"[Rr]ank ?(\d+)\]"))
+    }
+
+    /// The line of NCCL's `file` that printed it, if that file did.
+    pub(crate) fn line_in(&self, file: &str) -> Option<u32> {
+        let (path, line) = self.origin.as_ref()?;
+        (path.rsplit('/').next() == Some(file)).then_some(*line)
+    }
+
+    /// Whether nothing says that the two come from different processes.
+    pub(crate) fn may_share_process(&self, other: &Self) -> bool {
+        self.process.is_none()
+            || other.process.is_none()
+            || (&self.host, self.process) == (&other.host, other.process)
+    }
+
+    pub(crate) fn shares_message(&self, other: &Self) -> bool {
+        self.message == other.message
+    }
+
+    pub(crate) fn is_repeated_by(&self, other: &Self) -> bool {
+        // The words of this sign are the same in every error of ours.
+        self.words == other.words && self.sign != Sign::OwnError
+    }
+
+    pub(crate) fn quote(&self) -> Evidence {
+        let source = Some(self.source.to_string());
+        Evidence { source, line: self.line, text: self.text.clone() }
+    }
+}
+
+/// Text as it was before a container runtime or a web page wrapped it.
+fn unescape(bytes: &[u8]) -> String {
+    let escapes = [("\\u003c", "<"), ("\\u003e", ">"), ("&lt;", "<"), ("&gt;", ">"), ("\\'", "'")];
+    let text = String::from_utf8_lossy(bytes).into_owned();
+    escapes.iter().fold(text, |text, (escaped, plain)| text.replace(escaped, plain))
+}
+
+fn drop_next_header(text: &mut String) {
+    let Some(next) = header().captures(text) else { return };
+    // A host name that follows no space may have swallowed the message's last word.
+    let end = match next.name("host") {
+        Some(host) if !text[..host.start()].ends_with(' ') => host.end(),
+        _ => next.get_match().start(),
+    };
+    text.truncate(end);
+}

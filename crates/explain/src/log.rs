@@ -1,0 +1,109 @@
+//! The events of one job, from any number of files.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::rc::Rc;
+
+use crate::event::Event;
+use crate::lines::{self, Line};
+use crate::scan::Scanner;
+use crate::signs::Sign;
+use crate::verdict::Found;
+use crate::{Report, Unchecked, record, rules};
+
+/// What the logs of one job say. It takes bounded memory, however long they are.
+pub struct Log {
+    scanner: Scanner,
+    pub(crate) events: Vec<Event>,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { scanner: Scanner::new(), events: Vec::new() }
+    }
+}
+
+impl Log {
+    /// Reads a log or a flight record, which evidence will call `name`. What came before an error is kept.
+    pub fn read(&mut self, name: &str, input: impl Read) -> io::Result<()> {
+        let source = Rc::from(name);
+        let (head, input) = lines::peek(lines::decode(input)?, record::HEAD)?;
+        if !record::starts(&head) {
+            return lines::for_each(input, |line| self.add(&source, &line));
+        }
+        record::retell(input, |text| {
+            self.add(&source, &Line { number: None, bytes: text.as_bytes(), own: 0..text.len() });
+        })
+    }
+
+    fn add(&mut self, source: &Rc<str>, line: &Line) {
+        self.scanner.scan(line, |sign, message, words| {
+            let order = self.events.len();
+            self.events.push(Event::new(sign, order, source, line, message, words));
+        });
+    }
+
+    /// Whether nothing so far came from NCCL, allhands or a tool that we know.
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty() && !self.scanner.saw_nccl
+    }
+
+    /// The findings, root cause first.
+    pub fn explain(mut self) -> Report {
+        self.mend_host_names();
+        let mut report = Report { findings: rules::apply(&self), unchecked: Vec::new() };
+        if report.findings.is_empty() && !self.scanner.saw_nccl {
+            report.unchecked.push(Unchecked {
+                what: "The library's own messages".into(),
+                why: "there are none in the input. Run the job with `NCCL_DEBUG=INFO`.".into(),
+            });
+        }
+        report
+    }
+
+    /// Where lines ran together, a host name starts with the end of another message.
+    fn mend_host_names(&mut self) {
+        let mut names = BTreeMap::<u32, Vec<String>>::new();
+        for event in &self.events {
+            if let Some((host, process)) = event.host.as_ref().zip(event.process) {
+                let known = names.entry(process).or_default();
+                // Containers reuse process ids, so the limit keeps a large job from taking quadratic time.
+                if known.len() < 64 && !known.contains(host) {
+                    known.push(host.clone());
+                }
+            }
+        }
+        for event in &mut self.events {
+            if let Some((host, process)) = event.host.as_mut().zip(event.process) {
+                let endings = names[&process].iter().filter(|name| host.ends_with(*name));
+                if let Some(shortest) = endings.min_by_key(|name| name.len()) {
+                    host.clone_from(shortest);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn find(&self, sign: Sign) -> Option<Found<'_>> {
+        self.select(|event| event.sign == sign)
+    }
+
+    pub(crate) fn find_any(&self, signs: &[Sign]) -> Option<Found<'_>> {
+        self.select(|event| signs.contains(&event.sign))
+    }
+
+    pub(crate) fn saying(&self, sign: Sign, phrases: &[&str]) -> Option<Found<'_>> {
+        self.find(sign)?.saying(phrases)
+    }
+
+    pub(crate) fn select(&self, test: impl Fn(&Event) -> bool) -> Option<Found<'_>> {
+        Found::of(self.events.iter().filter(|event| test(event)))
+    }
+
+    pub(crate) fn has(&self, sign: Sign) -> bool {
+        self.all(sign).next().is_some()
+    }
+
+    pub(crate) fn all(&self, sign: Sign) -> impl Iterator<Item = &Event> {
+        self.events.iter().filter(move |event| event.sign == sign)
+    }
+}

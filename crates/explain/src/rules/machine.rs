@@ -1,0 +1,118 @@
+//! Limits, file systems, libraries and settings.
+
+use allhands_core::Cause::*;
+
+use crate::Confidence::*;
+use crate::Log;
+use crate::event::Event;
+use crate::signs::Sign;
+use crate::verdict::Verdict;
+
+pub(super) fn descriptors(log: &Log) -> Option<Verdict<'_>> {
+    let errors = log.find(Sign::NoDescriptors)?;
+    Some(errors.blame(TooManyOpenFiles, High, "A process ran out of file descriptors."))
+}
+
+pub(super) fn shared_memory(log: &Log) -> Option<Verdict<'_>> {
+    let errors = log.find_any(&[Sign::ShmFull, Sign::ShmDenied, Sign::ShmSegment]);
+    let errors = errors.and_then(|all| all.that(|it| !is_garbled(it) && !it.says(&["open files"])));
+    let Some(errors) = errors else { return bus_error(log) };
+    let size = log.find(Sign::ShmSize);
+    if log.has(Sign::ShmFull) || errors.saying(&["No space left"]).is_some() {
+        return Some(errors.blame(ShmTooSmall, High, "/dev/shm ran out of room.").citing(size));
+    }
+    if log.has(Sign::ShmDenied) || errors.saying(&["Permission denied", "Read-only"]).is_some() {
+        let summary = "NCCL could not create a file in /dev/shm, or its file was deleted.";
+        return Some(errors.blame(ShmNotUsable, High, summary));
+    }
+    if errors.saying(&["creating"]).is_none() {
+        let summary = "A segment that one rank made in /dev/shm was not there for another.";
+        return Some(errors.blame(ShmNotUsable, Medium, summary));
+    }
+    let summary = "NCCL could not make a segment in /dev/shm, which is usually for lack of room.";
+    let cuda = log.find(Sign::CudaError).and_then(|all| all.that(is_from_shm));
+    let confidence = if cuda.is_some() || log.has(Sign::NoDescriptors) { Low } else { Medium };
+    Some(errors.blame(ShmTooSmall, confidence, summary).citing(size).citing(cuda))
+}
+
+fn is_from_shm(event: &Event) -> bool {
+    event.line_in("shmutils.cc").or(event.line_in("shm.h")).is_some()
+}
+
+/// Whether a rank took a peer's cuMem handle for the name and size of a segment.
+pub(super) fn is_garbled(event: &Event) -> bool {
+    let name =
+        event.field(regex!(r"attaching to shared memory segment /dev/shm/nccl-(\S*) \(size"));
+    let is_sound = |name: &str| name.len() >= 6 && name.bytes().all(|it| it.is_ascii_graphic());
+    name.is_some_and(|name| !is_sound(name) || event.says(&["(size 0)"]))
+}
+
+fn bus_error(log: &Log) -> Option<Verdict<'_>> {
+    let summary =
+        "A process died of a bus error, which is what touching a page of a full /dev/shm gives.";
+    let size = log.find(Sign::ShmSize);
+    let verdict = log.find(Sign::BusError)?.blame(
+        ShmTooSmall,
+        if size.is_some() { High } else { Medium },
+        summary,
+    );
+    Some(
+        verdict
+            .citing(size)
+            .note("Docker and Kubernetes give a container 64 MB unless told otherwise."),
+    )
+}
+
+pub(super) fn sysfs(log: &Log) -> Option<Verdict<'_>> {
+    let errors = log.find(Sign::NoSysfs)?;
+    let confidence = if errors.saying(&["real path"]).is_some() { High } else { Medium };
+    Some(errors.blame(
+        SysfsTopologyMissing,
+        confidence,
+        "NCCL cannot find a PCI device under /sys.",
+    ))
+}
+
+pub(super) fn library(log: &Log) -> Option<Verdict<'_>> {
+    if let Some(errors) = log.find(Sign::WrongLibrary) {
+        let summary = "The program did not get the libnccl that it was built against.";
+        return Some(errors.blame(WrongNcclLibraryLoaded, High, summary));
+    }
+    let older = log.find(Sign::BuiltAgainst)?.that(|event| {
+        event.number(regex!(r"library=(\d+)")) < event.number(regex!(r"headers=(\d+)"))
+    });
+    let summary = "The libnccl that was loaded is older than the program's headers.";
+    Some(older.filter(|_| log.failed())?.blame(WrongNcclLibraryLoaded, Low, summary))
+}
+
+pub(super) fn acs(log: &Log) -> Option<Verdict<'_>> {
+    if let Some(faults) = log.find(Sign::IommuFault) {
+        let verdict =
+            faults.blame(AcsBreaksGpudirect, High, "The IOMMU blocks transfers between devices.");
+        return Some(verdict.citing(log.find(Sign::AcsOn)));
+    }
+    let bridges = log.find(Sign::AcsOn)?;
+    let summary =
+        "ACS is on, so traffic between devices goes through the CPU, where it slows or stalls.";
+    Some(bridges.blame(AcsBreaksGpudirect, Medium, summary))
+}
+
+/// Low limits that a paste or a library's warning shows, though no error names them.
+pub(super) fn limits(log: &Log) -> Option<Verdict<'_>> {
+    if let Some(size) = log.find(Sign::ShmSize).filter(|_| log.failed()) {
+        return Some(size.blame(ShmTooSmall, Medium, "/dev/shm has only 64 MB."));
+    }
+    let uses_rdma = log.failed() && log.has(Sign::Adapters);
+    let is_low =
+        |event: &Event| event.says(&["RLIMIT"]) || uses_rdma && !event.says(&["unlimited"]);
+    Some(log.find(Sign::Memlock)?.that(is_low)?.blame(
+        MemlockTooLow,
+        Medium,
+        "Little memory can be locked.",
+    ))
+}
+
+pub(super) fn settings(log: &Log) -> Option<Verdict<'_>> {
+    let ignored = log.find_any(&[Sign::BadSetting, Sign::OwnMisspelling])?;
+    Some(ignored.blame(MisspeltSetting, High, "A setting was not understood, and so was ignored."))
+}

@@ -1,0 +1,44 @@
+//! The errors and warnings of allhands, which name their causes.
+
+use allhands_core::Cause;
+
+use crate::event::Event;
+use crate::signs::Sign;
+use crate::verdict::Verdict;
+use crate::{Finding, Log};
+
+const ECHOES: [Cause; 2] = [Cause::PeerDiedFirst, Cause::RankLateOrStuck];
+
+pub(super) fn causes(log: &Log) -> Vec<Verdict<'_>> {
+    let causes = Cause::ALL.iter().filter(|cause| !ECHOES.contains(cause));
+    causes.filter_map(|&cause| named(log, cause, |event| !is_warning(event))).collect()
+}
+
+pub(super) fn echo(log: &Log) -> Option<Verdict<'_>> {
+    ECHOES.into_iter().find_map(|cause| named(log, cause, |event| !is_warning(event)))
+}
+
+pub(super) fn warnings(log: &Log) -> Vec<Verdict<'_>> {
+    Cause::ALL.iter().filter_map(|&cause| named(log, cause, is_warning)).collect()
+}
+
+/// Whether the job went on. Errors are logged under the name of the C function that returns them.
+fn is_warning(event: &Event) -> bool {
+    let function = event.field(regex!(r"\(([\w ]+)\) NCCL WARN"));
+    event.says(&["allhands: warning: "]) || function.is_some_and(|name| !name.starts_with("nccl"))
+}
+
+fn named(log: &Log, cause: Cause, test: fn(&Event) -> bool) -> Option<Verdict<'_>> {
+    let all = log.find(Sign::OwnCause)?;
+    let events = all.that(|event| cause_in(event) == Some(cause) && test(event))?;
+    let echoes = all.that(|event| cause_in(event).is_some_and(|cause| ECHOES.contains(&cause)));
+    let positions = log.find(Sign::OwnProgress).and_then(|all| all.differing(|it| Some(&it.words)));
+    let mut finding = Finding::new(cause, cause.meaning());
+    finding.advice.fix = cause.fix().into();
+    Some(events.conclude(finding).absorbing(echoes).citing(positions))
+}
+
+fn cause_in(event: &Event) -> Option<Cause> {
+    let id = event.words.trim_matches(['.', ' ', '[', ']']);
+    Cause::ALL.iter().copied().find(|cause| cause.id() == id)
+}

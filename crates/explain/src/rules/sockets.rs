@@ -1,0 +1,167 @@
+//! IP interfaces and TCP connections.
+
+use std::net::IpAddr;
+
+use allhands_core::Cause::*;
+
+use crate::Confidence::*;
+use crate::Log;
+use crate::context::Interface;
+use crate::event::Event;
+use crate::signs::Sign;
+use crate::verdict::{Found, Verdict};
+
+/// How the names of interfaces start that lead to no other machine.
+const VIRTUAL: [&str; 12] = [
+    "lo", "docker", "veth", "br-", "virbr", "cni", "flannel", "cali", "tunl", "lxc", "vmnet", "usb",
+];
+
+pub(super) fn no_interface(log: &Log) -> Option<Verdict<'_>> {
+    let setting = log.setting("NCCL_SOCKET_IFNAME");
+    if let Some(errors) = log.find(Sign::OtherSubnet) {
+        let summary = "No interface is in the subnet of the address in `NCCL_COMM_ID`.";
+        return Some(errors.blame(NoSocketInterface, Medium, summary));
+    }
+    let summary = match setting {
+        Some(_) => "`NCCL_SOCKET_IFNAME` matches no interface that is up.",
+        None => "NCCL found no usable network interface.",
+    };
+    Some(log.find(Sign::NoInterface)?.blame(NoSocketInterface, High, summary).citing(setting))
+}
+
+pub(super) fn connection(log: &Log) -> Option<Verdict<'_>> {
+    let retries = log.find(Sign::ConnectRetry).filter(|_| log.failed_or_hung());
+    let errors = log.find(Sign::Connect).or(retries)?;
+    let attempts = log.find_any(&[Sign::Connect, Sign::ConnectRetry])?;
+    let says = |phrases| attempts.saying(phrases).is_some();
+    let is_refused = says(&["refused", "exceeded retries"]);
+    if let Some(deaths) = log.deaths_before(errors.first()).filter(|_| is_refused) {
+        return Some(
+            errors
+                .blame(PeerDiedFirst, High, "A rank ended before its peers had connected.")
+                .citing(deaths),
+        );
+    }
+
+    let aimed = attempts.iter().find_map(|event| Some((event, target(event)?)));
+    let place = aimed.map_or(Place::Unknown, |(event, address)| place(log, event, address));
+    let address = aimed.map_or("an address".into(), |(_, address)| address.to_string());
+    let is_chosen = log.setting("NCCL_SOCKET_IFNAME").is_some();
+    let has_no_route = says(&["Network is unreachable", "Cannot assign", "Invalid argument"]);
+    let has_virtual = log.interfaces().any(|interface| is_virtual(&interface));
+    let is_dropped = says(&["No route to host", "timed out", "exceeded timeouts"]);
+    let (cause, confidence, what) = match place {
+        Place::Local => (WrongSocketInterface, High, "which other machines cannot reach"),
+        Place::Elsewhere => {
+            (WrongSocketInterface, Medium, "which is not on the network that joins the machines")
+        }
+        _ if has_no_route => (WrongSocketInterface, Medium, "to which its peer has no route"),
+        Place::Unknown if has_virtual => (
+            WrongSocketInterface,
+            Medium,
+            "probably on a virtual interface that leads to no other machine",
+        ),
+        _ if is_refused && (place == Place::Near || log.has(Sign::Closed)) => {
+            (PeerDiedFirst, Low, "but nothing listened there, so it had probably ended")
+        }
+        Place::Near => (TcpPortBlocked, Medium, "and connections to it were dropped on the way"),
+        Place::Unknown if is_dropped || is_chosen => {
+            (TcpPortBlocked, Low, "and connections to it did not get through")
+        }
+        Place::Unknown => (WrongSocketInterface, Low, "to which its peer could not connect"),
+    };
+    let verdict = errors.blame(cause, confidence, format!("A rank announced {address}, {what}."));
+    let verdict = verdict.citing(log.find(Sign::Interfaces));
+    Some(if confidence == High {
+        verdict
+    } else {
+        verdict.note(
+        "If `ping` gets no answer from that address, the interface is wrong. If it gets one, a firewall is in the way or the rank has ended.",
+    )
+    })
+}
+
+/// Where a peer's address lies, seen from a rank that tried it.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    /// It means nothing outside its own machine.
+    Local,
+    /// In the subnet of the rank's first interface.
+    Near,
+    /// On a second network, or far from all of the rank's addresses.
+    Elsewhere,
+    Unknown,
+}
+
+fn place(log: &Log, attempt: &Event, address: IpAddr) -> Place {
+    let is_near = |own: IpAddr| same_subnet(own, address);
+    if stays_local(address)
+        || log.interfaces().any(|it| is_virtual(&it) && it.address.is_some_and(is_near))
+    {
+        return Place::Local;
+    }
+    let own = log.interfaces().filter(|it| attempt.host.is_none() || it.event.host == attempt.host);
+    match own.filter_map(|interface| interface.address).collect::<Vec<_>>()[..] {
+        [] => Place::Unknown,
+        [first, ..] if is_near(first) => Place::Near,
+        [first, ref others @ ..]
+            if !same_site(first, address) || others.iter().copied().any(is_near) =>
+        {
+            Place::Elsewhere
+        }
+        _ => Place::Unknown,
+    }
+}
+
+/// A job of several machines that never started, on interfaces that cannot join them.
+pub(super) fn local_interface(log: &Log) -> Option<Verdict<'_>> {
+    if log.hosts().len() < 2 || log.has(Sign::Ready) || log.has(Sign::Finished) {
+        return None;
+    }
+    let is_first =
+        |it: &Interface| it.event.words.starts_with("Bootstrap") && !it.event.words.contains("[1]");
+    let local = log.interfaces().filter(|it| is_first(it) && is_virtual(it));
+    let summary = "The job spans machines, but NCCL chose an interface that stays within one.";
+    Some(Found::of(local.map(|it| it.event))?.blame(WrongSocketInterface, Medium, summary))
+}
+
+fn target(event: &Event) -> Option<IpAddr> {
+    let address = event.field(regex!(r"(?:onnect to |remote=\[|connect \[)([\da-f.:]{3,})"))?;
+    address.parse().ok()
+}
+
+fn is_virtual(interface: &Interface) -> bool {
+    VIRTUAL.iter().any(|start| interface.name.starts_with(start))
+}
+
+/// Loopback, link-local, and the default bridges of Docker and libvirt.
+fn stays_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => matches!(
+            v4.octets(),
+            [127, ..]
+                | [169, 254, ..]
+                | [172, 17, 0, _]
+                | [172, 18..=31, 0, 1]
+                | [192, 168, 122, 1]
+        ),
+        IpAddr::V6(v6) => v6.is_loopback() || v6.is_unicast_link_local(),
+    }
+}
+
+/// Logs show no netmasks, so this takes the usual ones.
+fn same_subnet(a: IpAddr, b: IpAddr) -> bool {
+    share_prefix(a, b, 3, 8)
+}
+
+fn same_site(a: IpAddr, b: IpAddr) -> bool {
+    share_prefix(a, b, 2, 6)
+}
+
+fn share_prefix(a: IpAddr, b: IpAddr, v4_bytes: usize, v6_bytes: usize) -> bool {
+    match (a, b) {
+        (IpAddr::V4(a), IpAddr::V4(b)) => a.octets()[..v4_bytes] == b.octets()[..v4_bytes],
+        (IpAddr::V6(a), IpAddr::V6(b)) => a.octets()[..v6_bytes] == b.octets()[..v6_bytes],
+        _ => false,
+    }
+}

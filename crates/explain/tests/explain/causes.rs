@@ -1,0 +1,81 @@
+//! The rules.
+
+use allhands_core::Cause;
+
+use crate::{findings, ids};
+
+pub(crate) struct Case {
+    pub(crate) expected: Vec<&'static str>,
+    pub(crate) title: &'static str,
+    pub(crate) log: &'static str,
+}
+
+pub(crate) fn cases() -> impl Iterator<Item = Case> {
+    include_str!("cases.txt").split("\n== ").skip(1).map(|case| {
+        let (title, log) = case.split_once('\n').unwrap();
+        Case { expected: title.split(':').next().unwrap().split_whitespace().collect(), title, log }
+    })
+}
+
+#[test]
+fn each_case_gives_its_findings() {
+    let outcomes = cases().map(|case| (ids(case.log), case));
+    let wrong = outcomes.filter(|(found, case)| *found != case.expected);
+    let wrong: Vec<_> =
+        wrong.map(|(found, case)| format!("{}: found {found:?}", case.title)).collect();
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn every_cause_that_shows_in_logs_has_a_case() {
+    for cause in Cause::ALL.iter().take_while(|&&cause| cause != Cause::ConflictingSettings) {
+        assert!(cases().any(|case| case.expected.first() == Some(&cause.id())), "{cause:?}");
+    }
+}
+
+#[test]
+fn a_failed_completion_is_decoded() {
+    let line = "a:1:2 [0] transport/net_ib.cc:1295 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<4001> with error 4, opcode 32600, len 32600, vendor err 81 (Send)";
+    let [finding] = &findings(format!("start\n\n[1,0]<stdout>:{line}\n"))[..] else { panic!() };
+    assert_eq!((finding.evidence[0].line, &*finding.evidence[0].text), (Some(3), line));
+    assert!(finding.advice.confirm.contains("NCCL_NET_GDR_LEVEL=0"));
+    let notes = finding.notes.concat();
+    for phrase in ["IBV_WC_LOC_PROT_ERR", "0x51", "opcode and length are meaningless"] {
+        assert!(notes.contains(phrase), "{notes}");
+    }
+}
+
+#[test]
+fn error_numbers_are_spelt_out() {
+    let note = |log| findings(log)[0].notes[0].clone();
+    assert_eq!(
+        note("NCCL WARN UDS: Binding to socket x failed : 98"),
+        "Error 98 is \"Address already in use\"."
+    );
+    assert!(
+        note("NCCL WARN Cuda failure 'uncorrectable ECC error encountered'")
+            .starts_with("CUDA error 214")
+    );
+}
+
+fn watchdog(rank: usize, kind: &str) -> String {
+    format!(
+        "[Rank {rank}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType={kind}, Timeout(ms)=1) ran for {rank} milliseconds\n"
+    )
+}
+
+#[test]
+fn the_silent_rank_is_named() {
+    let log = format!(
+        "NCCL INFO comm 0x1 rank 0 nranks 4\n{}",
+        [0, 1, 2].map(|rank| watchdog(rank, "ALLREDUCE")).concat()
+    );
+    assert_eq!(findings(log)[0].notes, ["No timeout came from rank 3, so look there first."]);
+}
+
+#[test]
+fn the_odd_rank_of_a_large_job_is_heard() {
+    let kind = |rank| if rank == 4000 { "BROADCAST" } else { "ALLREDUCE" };
+    let found = findings((0..4096).map(|rank| watchdog(rank, kind(rank))).collect::<String>());
+    assert_eq!((found[0].id(), found[0].evidence[1].line), ("collective-mismatch", Some(4001)));
+}
