@@ -1,6 +1,7 @@
 //! `allhands bench` as people run it, on host memory.
 
-use std::process::{Command, Output};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 
@@ -119,6 +120,27 @@ fn the_other_flags_of_nccl_tests_work() {
 }
 
 #[test]
+fn the_header_lists_many_ranks_in_order() {
+    let report = json("broadcast -g 19 -b 8 -e 8 -n 1");
+    let lines = report["config"]["devices"].as_array().unwrap().iter();
+    let ranks = lines.map(|line| line.as_str().unwrap().split_whitespace().nth(1).unwrap());
+    assert!(ranks.map(|rank| rank.parse::<usize>().unwrap()).eq(0..19));
+    let [communicator, total] = ["communicator_seconds", "total_seconds"]
+        .map(|name| report["startup"][name].as_f64().unwrap());
+    assert!(0.0 < communicator && communicator < total);
+}
+
+#[test]
+fn ranks_are_spread_over_pretend_hosts_in_order() {
+    let report = json("all_reduce --procs 5 --hosts 3 -b 4k -e 4k -n 1");
+    let lines = report["config"]["devices"].as_array().unwrap().iter();
+    let hosts = lines.map(|line| &line.as_str().unwrap().split_once("/pretend-").unwrap().1[..1]);
+    assert_eq!(hosts.collect::<String>(), "00112");
+    assert!(report["config"]["device"].as_str().unwrap().ends_with("across 3 pretend hosts"));
+    assert_eq!(report["results"][0]["in_place"]["nwrong"], 0);
+}
+
+#[test]
 fn a_json_file_is_never_overwritten() {
     let path = format!("{}/bench-{}.json", env!("CARGO_TARGET_TMPDIR"), std::process::id());
     std::fs::write(&path, "kept").unwrap();
@@ -132,6 +154,50 @@ fn a_json_file_is_never_overwritten() {
         (&old[..], &serde_json::from_slice::<Value>(&new).unwrap()["version"]),
         (&b"kept"[..], &Value::from(3))
     );
+}
+
+#[test]
+fn a_plot_holds_this_run_and_saved_ones() {
+    let path = format!("{}/bench-{}.svg", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let saved =
+        "--overlay a<b=tests/bench-files/table.txt --overlay tests/bench-files/version-3.json";
+    for (flags, own_points) in [("all_reduce -b 8 -e 32 -f 2 --plot", 3), ("--plot", 0)] {
+        text(command(&format!("{saved} {flags}")).arg(&path).output().unwrap());
+        let svg = std::fs::read_to_string(&path).unwrap();
+        let counts = ["allhands: ", "a&lt;b: ", "tests/bench-files/version-3: "]
+            .map(|label| svg.matches(&format!("<title>{label}")).count());
+        assert_eq!(counts, [2 * own_points, 2 * 3, 2 * 2]);
+        assert!(svg.contains(">all_reduce, float, sum<") && !svg.contains("NaN"));
+        assert!(
+            svg.contains("a&lt;b: 1048576 B, 1775.75 µs, 0.59 GB/s")
+                && svg.contains("3: 1048576 B, 1844.16 µs, 0.57 GB/s")
+        );
+    }
+    std::fs::remove_file(path).unwrap();
+}
+
+#[test]
+fn an_endless_run_ends_quietly_when_its_reader_leaves() {
+    let mut command = command("all_reduce --procs 2 -b 8 -e 8 -N 0");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).lines().next();
+    text(child.wait_with_output().unwrap());
+}
+
+#[test]
+fn a_long_run_shows_progress_on_a_terminal() {
+    let line = format!("{PROGRAM} bench all_reduce --device cpu -b 8 -e 8 -N 1000000000 -T 600");
+    let mut script = Command::new("script");
+    script.args(["-qc", &line, "/dev/null"]).env("TERM", "xterm");
+    let Ok(mut child) = script.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn() else {
+        return eprintln!("skipped: `script` is not installed");
+    };
+    let lines = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
+    let drawn = lines.take(10_000_000).find(|line| line.contains(" of 1000000000 rows in "));
+    // This closes the terminal, which ends the run.
+    child.kill().and_then(|()| child.wait()).unwrap();
+    // The next row replaces it.
+    assert!(drawn.unwrap().contains("\r\x1b[K           8  "));
 }
 
 #[test]
@@ -153,6 +219,11 @@ fn bad_flags_get_one_line() {
         ("allreduce", "all_reduce"),
         ("reduce -g 2 -r 2", "not one of the 2 ranks"),
         ("all_reduce -b 8 -e 16 -i 0", "never reaches"),
+        ("all_reduce -g 2 --hosts 3", "--hosts 3 needs as many ranks"),
+        ("all_reduce --plot speed.png", "does not end in .svg"),
+        ("all_reduce --plot speed.svg --overlay missing.txt", "missing.txt: No such file"),
+        ("all_reduce --plot speed.svg --overlay Cargo.toml", "Cargo.toml: found no results"),
+        ("--plot speed.svg", "<OPERATION>"),
         ("all_reduce -G 1", "needs a GPU"),
         ("all_reduce --procs 4 -e 100000g", "MiB of host memory"),
     ] {

@@ -1,20 +1,37 @@
 //! What the benchmark's ranks tell each other, over a host communicator of its own.
 
-use allhands::{Communicator, Config, Device, Result, UniqueId};
+use allhands::{Call, Communicator, Config, Element, Group, Result, UniqueId};
 
 const TEXT_BYTES: usize = 256;
+
+/// What a rank knows grows by this factor in each round, so even a large job needs few links.
+const RADIX: usize = 8;
 
 pub(super) struct Crew(Communicator);
 
 impl Crew {
-    pub(super) fn join(id: &UniqueId, rank: usize, ranks: usize) -> Result<Self> {
-        Communicator::new(id, rank, ranks, &Config::new(Device::Host)).map(Self)
+    pub(super) fn join(id: &UniqueId, rank: usize, ranks: usize, config: &Config) -> Result<Self> {
+        Communicator::new(id, rank, ranks, config).map(Self)
     }
 
-    /// By all-to-all, which `NCCL_ALGO` cannot rule out.
-    fn all_gather<T: allhands::Element>(&self, own: &[T]) -> Result<Vec<T>> {
-        let mut all = own.repeat(self.0.size());
-        self.0.all_to_all_in_place(&mut all).map(|()| all)
+    /// By sends, which `NCCL_ALGO` cannot rule out.
+    pub(super) fn all_gather<T: Element>(&self, own: &[T]) -> Result<Vec<T>> {
+        let (rank, ranks) = (self.0.rank(), self.0.size());
+        // Until the end, block `i` is that of rank `rank + i`.
+        let mut all = own.repeat(ranks);
+        for known in (0..).map(|round| RADIX.pow(round)).take_while(|known| *known < ranks) {
+            let (near, far) = all.split_at_mut(known * own.len());
+            let mut group = Group::new();
+            for (step, part) in (1..RADIX).zip(far.chunks_mut(near.len())) {
+                let (to, from) =
+                    ((rank + ranks - step * known) % ranks, (rank + step * known) % ranks);
+                group.add(&self.0, Call::send(&near[..part.len()], to))?;
+                group.add(&self.0, Call::receive(part, from))?;
+            }
+            group.run()?;
+        }
+        all.rotate_right(rank * own.len());
+        Ok(all)
     }
 
     pub(super) fn barrier(&self) -> Result<()> {

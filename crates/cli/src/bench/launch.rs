@@ -1,11 +1,14 @@
-//! The benchmark's processes. The first starts the others as copies of itself.
+//! The benchmark's processes. A launcher starts them, or the first starts copies of itself.
 
+use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-use allhands::{Error, ErrorKind, Result, UniqueId};
+use allhands::{Error, ErrorKind, Launcher, Result, UniqueId};
+
+use crate::Program;
 
 /// Tells a copy which process it is. The ids are secrets, so they come on its standard input.
 const PROCESS_VARIABLE: &str = "ALLHANDS_BENCH_PROCESS";
@@ -14,48 +17,85 @@ const PROCESS_VARIABLE: &str = "ALLHANDS_BENCH_PROCESS";
 /// take down its neighbours under MPS.
 const GRACE: Duration = Duration::from_secs(3);
 
+#[derive(Clone, Copy)]
 pub(super) struct Ids {
     pub(super) crew: UniqueId,
     pub(super) timed: UniqueId,
 }
 
-/// This process's index, if another started it.
-pub(super) fn inherited_index() -> Option<usize> {
-    env::var(PROCESS_VARIABLE).ok()?.parse().ok()
+/// The processes, as far as the rest of the benchmark needs to know them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Team {
+    pub(super) launcher: Option<&'static str>,
+    pub(super) size: usize,
+    /// Those that are known to be on this machine.
+    pub(super) local_size: usize,
+    /// This process's.
+    pub(super) index: usize,
 }
 
-impl Ids {
-    pub(super) fn new() -> Result<Self> {
-        Ok(Self { crew: UniqueId::loopback()?, timed: UniqueId::loopback()? })
+/// What started this process.
+pub(super) enum Origin {
+    User,
+    FirstProcess,
+    Launcher(Launcher),
+}
+
+impl Origin {
+    /// With `--procs`, a launcher's variables are ignored.
+    pub(super) fn find(procs: Option<usize>) -> Result<(Self, Team)> {
+        let size = procs.unwrap_or(1);
+        let local = Team { launcher: None, size, local_size: size, index: 0 };
+        if let Some(index) = env::var(PROCESS_VARIABLE).ok().and_then(|text| text.parse().ok()) {
+            return Ok((Self::FirstProcess, Team { index, ..local }));
+        }
+        let launcher = if procs.is_none() { Launcher::detect()? } else { None };
+        Ok(launcher.map_or((Self::User, local), |launcher| {
+            let team = Team {
+                launcher: Some(launcher.name()),
+                size: launcher.size(),
+                local_size: launcher.local_size(),
+                index: launcher.rank(),
+            };
+            (Self::Launcher(launcher), team)
+        }))
     }
 
-    pub(super) fn inherit() -> Result<Self> {
-        let read = || {
-            let mut bytes = [0; UniqueId::BYTES];
-            io::stdin()
-                .read_exact(&mut bytes)
-                .map_err(|error| Error::system("read a unique id", error))?;
-            UniqueId::from_bytes(&bytes)
+    pub(super) fn ids(&mut self) -> Result<Ids> {
+        let mut next = || match self {
+            Self::User => UniqueId::loopback(),
+            Self::Launcher(launcher) => launcher.share_id(),
+            Self::FirstProcess => {
+                let mut bytes = [0; UniqueId::BYTES];
+                let read = io::stdin().read_exact(&mut bytes);
+                read.map_err(|error| Error::system("read a unique id", error))?;
+                UniqueId::from_bytes(&bytes)
+            }
         };
-        Ok(Self { crew: read()?, timed: read()? })
+        Ok(Ids { crew: next()?, timed: next()? })
     }
 }
 
-/// Processes 1 and up. None outlives this.
+/// Processes 1 and up, where this one started them. None outlives this.
 #[derive(Default)]
 pub(super) struct Others(Vec<Child>);
 
 impl Others {
-    pub(super) fn start(processes: usize, ids: &Ids) -> Result<Self> {
+    pub(super) fn start(
+        processes: usize,
+        ids: &Ids,
+        program: &Program,
+        arguments: &[OsString],
+    ) -> Result<Self> {
         let mut others = Self::default();
         for index in 1..processes {
             let mut start = || {
-                let mut command = Command::new(env::current_exe()?);
-                command
-                    .args(env::args_os().skip(1))
+                let mut command = Command::new(&program.executable);
+                command.args(&program.leading_arguments).args(arguments);
+                let mut child = command
                     .env(PROCESS_VARIABLE, index.to_string())
-                    .stdin(Stdio::piped());
-                let mut child = command.spawn()?;
+                    .stdin(Stdio::piped())
+                    .spawn()?;
                 let mut input = child.stdin.take().expect("it is piped");
                 others.0.push(child);
                 input.write_all(&[ids.crew.to_bytes(), ids.timed.to_bytes()].concat())

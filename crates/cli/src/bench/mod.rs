@@ -7,21 +7,29 @@ mod machine;
 mod memory;
 mod operation;
 mod options;
+mod plot;
 mod rank;
 mod report;
+mod screen;
 mod table;
 mod trial;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, thread};
 
 use allhands::{Error, ErrorKind, Result};
-use launch::{Ids, Others};
+use launch::{Origin, Others};
 use machine::Machine;
-pub(crate) use options::Options;
+pub(crate) use operation::Operation;
+pub(crate) use options::{Options, TYPE_NAMES, parse_size};
+use plot::Plot;
+use rank::Process;
 use report::Report;
+
+use crate::{Program, output};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -30,7 +38,17 @@ enum News {
     Ended(usize, Result<Report>),
 }
 
-pub(crate) fn run(options: Options) -> Result<ExitCode> {
+pub(crate) fn run(
+    mut options: Options,
+    program: &Program,
+    arguments: &[OsString],
+) -> Result<ExitCode> {
+    let start = Instant::now();
+    if let (None, Some(path)) = (options.operation, &options.plot) {
+        return Plot::prepare(path, &options.overlay)?.draw(None).map(|()| ExitCode::SUCCESS);
+    }
+    let (mut origin, team) = Origin::find(options.procs)?;
+    options.team = team;
     options.validate()?;
     // Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
     const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
@@ -41,51 +59,50 @@ pub(crate) fn run(options: Options) -> Result<ExitCode> {
         unsafe { env::set_var(QUEUES, queues.to_string()) };
     }
     let machine = Machine::find(&options)?;
-    if let Some(process) = launch::inherited_index() {
-        return match run_ranks(&options, machine, Ids::inherit()?, process, &mut Others::default())
-        {
+    if team.index > 0 {
+        let process = Arc::new(Process { options, machine, ids: origin.ids()?, start });
+        return match run_ranks(&process, &mut Others::default()) {
+            // Process 0 gives the verdict: a launcher would end it on seeing another fail.
             Ok(_) => Ok(ExitCode::SUCCESS),
-            // These reach every rank, and the first process prints them.
-            Err(error) if error.rank().is_some() => Ok(ExitCode::FAILURE),
+            // These reach every rank, and process 0 prints them unless a launcher ends it first.
+            Err(error) if error.rank().is_some() && team.launcher.is_none() => {
+                Ok(ExitCode::FAILURE)
+            }
             Err(error) => Err(error),
         };
     }
 
     machine.check_memory(&options)?;
+    let plot =
+        options.plot.as_ref().map(|path| Plot::prepare(path, &options.overlay)).transpose()?;
     let file = options.output_file.as_deref().map(report::create_fresh).transpose()?;
-    let ids = Ids::new()?;
-    let mut others = Others::start(options.procs, &ids)?;
-    let report = run_ranks(&options, machine, ids, 0, &mut others)?;
+    let ids = origin.ids()?;
+    let mut others = Others::start(options.procs.unwrap_or(1), &ids, program, arguments)?;
+    let process = Arc::new(Process { options, machine, ids, start });
+    let report = run_ranks(&process, &mut others)?;
     while !others.have_ended()? {
         thread::sleep(POLL / 20);
     }
-    let json = format!("{:#}\n", report.to_json(&options));
-    file.map_or(Ok(()), |file| report::write(file, &json))?;
-    if options.json {
-        report::write(io::stdout(), &json)?;
+    let json = report.to_json(&process.options);
+    file.map_or(Ok(()), |file| report::write(file, &format!("{json:#}\n")))?;
+    if process.options.json {
+        output::print_json(&json)?;
     }
+    plot.map_or(Ok(()), |plot| plot.draw(Some(&json)))?;
     Ok(if report.passed() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// Runs this process's ranks on a thread each, and returns the first one's report.
-fn run_ranks(
-    options: &Options,
-    machine: Machine,
-    ids: Ids,
-    process: usize,
-    others: &mut Others,
-) -> Result<Report> {
-    let (sender, news) = mpsc::channel();
-    let (shared, first) =
-        (Arc::new((options.clone(), machine, ids)), process * options.ranks_per_process());
+fn run_ranks(process: &Arc<Process>, others: &mut Others) -> Result<Report> {
+    let ((sender, news), options) = (mpsc::channel(), &process.options);
+    let first = options.team.index * options.ranks_per_process();
     for rank in first..first + options.ranks_per_process() {
-        let (shared, sender) = (Arc::clone(&shared), sender.clone());
+        let (process, sender) = (Arc::clone(process), sender.clone());
         let work = move || {
-            let (options, machine, ids) = &*shared;
             // Waking the supervisor takes a core from a rank, so it is done only when needed.
-            let on_progress = || _ = options.timeout > 0 && sender.send(News::Progress).is_ok();
-            let _ =
-                sender.send(News::Ended(rank, rank::run(options, machine, ids, rank, on_progress)));
+            let on_progress =
+                || _ = process.options.timeout > 0 && sender.send(News::Progress).is_ok();
+            let _ = sender.send(News::Ended(rank, rank::run(&process, rank, on_progress)));
         };
         thread::Builder::new()
             .spawn(work)

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
-pub(super) enum Operation {
+pub(crate) enum Operation {
     AllReduce,
     Reduce,
     Broadcast,
@@ -27,7 +27,7 @@ pub(super) fn name_of(value: impl ValueEnum) -> String {
 }
 
 impl Operation {
-    pub(super) fn collective(self) -> Option<Collective> {
+    pub(crate) fn collective(self) -> Option<Collective> {
         Some(match self {
             Self::AllReduce => Collective::AllReduce,
             Self::Reduce => Collective::Reduce,
@@ -55,7 +55,7 @@ impl Operation {
     }
 
     /// The blocks in the larger of a rank's buffers.
-    pub(super) fn blocks(self, ranks: usize) -> usize {
+    pub(crate) fn blocks(self, ranks: usize) -> usize {
         self.pattern().input_blocks(ranks).max(self.pattern().output_blocks(ranks))
     }
 
@@ -66,7 +66,7 @@ impl Operation {
     }
 
     /// Bus bandwidth over algorithm bandwidth.
-    pub(super) fn bus_factor(self, ranks: usize) -> f64 {
+    pub(crate) fn bus_factor(self, ranks: usize) -> f64 {
         let remote = (ranks - 1) as f64 / ranks as f64;
         match self {
             Self::AllReduce => 2.0 * remote,

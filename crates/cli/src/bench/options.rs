@@ -6,10 +6,11 @@ use allhands::{DataType, Error, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 
+use super::launch::Team;
 use super::operation::Operation;
 
 /// The names that nccl-tests has for the types, in its order.
-pub(super) const TYPE_NAMES: [&str; 12] = [
+pub(crate) const TYPE_NAMES: [&str; 12] = [
     "int8", "uint8", "int32", "uint32", "int64", "uint64", "half", "float", "double", "bfloat16",
     "f8e4m3", "f8e5m2",
 ];
@@ -50,17 +51,28 @@ fn within(range: impl std::ops::RangeBounds<u64>) -> RangedU64ValueParser<usize>
     RangedU64ValueParser::new().range(range)
 }
 
+/// Time a collective and check its results, with the flags and the table of nccl-tests
 #[derive(Args, Clone, Debug)]
+#[command(after_help = "Examples:
+  allhands bench all_reduce -b 8 -e 128m -f 2 -g 4
+  mpirun -np 16 allhands bench all_gather -b 1k -e 1g -f 4
+  allhands bench all_reduce -b 8 -e 1g -f 2 -g 8 --plot both.svg --overlay NCCL=nccl-tests.txt")]
 #[command(rename_all = "snake_case", args_override_self = true)]
 pub(crate) struct Options {
-    /// The operation to time
-    pub(super) operation: Operation,
+    /// The operation to time. Without one, --plot draws only what --overlay names
+    #[arg(required_unless_present = "overlay")]
+    pub(super) operation: Option<Operation>,
+    #[arg(skip)]
+    pub(super) team: Team,
     /// The memory to use. `auto` takes the GPUs if there are any
     #[arg(long, default_value = "auto")]
     pub(super) device: DeviceFlag,
-    /// Processes to start on this machine
-    #[arg(long, default_value = "1", value_parser = within(1..=1024))]
-    pub(super) procs: usize,
+    /// Processes to start on this machine [default: those of the launcher, or 1]
+    #[arg(long, value_parser = within(1..=1024))]
+    pub(super) procs: Option<usize>,
+    /// Spread the ranks over this many pretend hosts, between which data crosses the network
+    #[arg(long, value_parser = within(1..=1024))]
+    pub(super) hosts: Option<usize>,
     /// Ranks in each process, each with a thread of its own
     #[arg(short = 'g', long, default_value = "1", value_parser = within(1..=1024))]
     pub(super) ngpus: usize,
@@ -150,6 +162,12 @@ pub(crate) struct Options {
     /// Also write the JSON to this file; a number is appended if it exists
     #[arg(short = 'J', long)]
     pub(super) output_file: Option<PathBuf>,
+    /// Draw latency and bus bandwidth in this file
+    #[arg(long, value_name = "FILE.svg")]
+    pub(super) plot: Option<PathBuf>,
+    /// Also draw this saved table or JSON, ours or nccl-tests'; may be repeated
+    #[arg(long, value_name = "[LABEL=]FILE", requires = "plot", action = ArgAction::Append)]
+    pub(super) overlay: Vec<PathBuf>,
 
     /// Without effect: ranks always start in parallel
     #[arg(short = 'p', long)]
@@ -165,7 +183,7 @@ pub(crate) struct Options {
     device_cta_count: Option<usize>,
 }
 
-fn parse_size(text: &str) -> Result<usize, String> {
+pub(crate) fn parse_size(text: &str) -> Result<usize, String> {
     let lower = text.trim().to_ascii_lowercase();
     let digits = lower.trim_end_matches(char::is_alphabetic);
     let power = match &lower[digits.len()..] {
@@ -202,12 +220,20 @@ pub(super) struct Case {
 impl Options {
     const DEFAULT_BYTES: usize = 32 << 20;
 
+    pub(super) fn operation(&self) -> Operation {
+        self.operation.expect("without one, nothing is timed")
+    }
+
     pub(super) fn ranks_per_process(&self) -> usize {
         self.ngpus * self.nthreads
     }
 
     pub(super) fn ranks(&self) -> usize {
-        self.procs * self.ranks_per_process()
+        self.team.size.saturating_mul(self.ranks_per_process())
+    }
+
+    pub(super) fn pretend_host(&self, rank: usize) -> Option<String> {
+        self.hosts.map(|hosts| format!("pretend-{}", rank * hosts / self.ranks()))
     }
 
     pub(super) fn min_bytes(&self) -> usize {
@@ -238,7 +264,7 @@ impl Options {
             .zip(TYPE_NAMES)
             .filter(|(_, name)| self.datatype.iter().any(|each| each == name || each == "all"));
         let reductions: Vec<_> = match self.op {
-            _ if !self.operation.reduces() => vec![None],
+            _ if !self.operation().reduces() => vec![None],
             Reduction::All => Reduction::value_variants()
                 .iter()
                 .filter(|op| **op != Reduction::All)
@@ -247,7 +273,7 @@ impl Options {
             one => vec![Some(one)],
         };
         let roots: Vec<_> = match self.root {
-            _ if !self.operation.is_rooted() => vec![None],
+            _ if !self.operation().is_rooted() => vec![None],
             None => (0..self.ranks()).map(Some).collect(),
             one => vec![one],
         };
@@ -265,6 +291,10 @@ impl Options {
         let (ranks, min, max) = (self.ranks(), self.min_bytes(), self.max_bytes());
         let complaint = if ranks > 1024 {
             format!("{ranks} ranks are more than the 1024 that a communicator can have")
+        } else if let Some(hosts) = self.hosts.filter(|hosts| *hosts > ranks) {
+            format!(
+                "--hosts {hosts} needs as many ranks, but there are {ranks}: give --procs or -g"
+            )
         } else if min > max {
             format!("-b {min} is above -e {max}")
         } else if self.stepbytes == 0 && self.stepfactor <= 1 && min < max {
@@ -275,6 +305,8 @@ impl Options {
             "-K must be below -n".into()
         } else if self.cudagraph > 0 && (self.blocking > 0 || self.stream_null.is_on()) {
             "-G cannot be combined with -z or -y".into()
+        } else if self.plot.is_some() && (self.report_cputime.is_on() || self.run_cycles == 0) {
+            "--plot cannot be combined with -C 1 or -N 0".into()
         } else if self.device_implementation != 0 {
             "-D needs NCCL's device API, which allhands does not support".into()
         } else {

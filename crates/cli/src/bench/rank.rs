@@ -1,6 +1,6 @@
 //! One rank's way through all cases and sizes.
 
-use std::io::stdout;
+use std::time::Instant;
 
 use allhands::cuda::Stream;
 use allhands::{Communicator, Device, Result};
@@ -8,45 +8,58 @@ use allhands::{Communicator, Device, Result};
 use super::crew::Crew;
 use super::data::Data;
 use super::launch::Ids;
-use super::machine::Machine;
+use super::machine::{self, Machine};
 use super::memory::Memory;
 use super::operation::name_of;
 use super::options::{Options, TYPE_NAMES};
-use super::report::{self, Report, Row};
-use super::table;
+use super::report::{self, Report, Row, Startup};
+use super::screen::Screen;
 use super::trial::{Cycles, Trial};
 
-/// Runs the benchmark as `rank`, calling `on_progress` after each row. Rank 0 prints the table.
-pub(super) fn run(
-    options: &Options,
-    machine: &Machine,
-    ids: &Ids,
-    rank: usize,
-    on_progress: impl Fn(),
-) -> Result<Report> {
-    let (ranks, device) = (options.ranks(), machine.device(rank));
-    let print = |text: String| {
-        if rank == 0 && !options.json { report::write(stdout(), &text) } else { Ok(()) }
-    };
-    let crew = Crew::join(&ids.crew, rank, ranks)?;
+const LATE_SECONDS: u32 = 600;
+
+/// What the ranks of a process have in common.
+pub(super) struct Process {
+    pub(super) options: Options,
+    pub(super) machine: Machine,
+    pub(super) ids: Ids,
+    pub(super) start: Instant,
+}
+
+/// Runs the benchmark as `rank`, calling `on_progress` after each row.
+pub(super) fn run(process: &Process, rank: usize, on_progress: impl Fn()) -> Result<Report> {
+    let Process { options, machine, ids, start } = process;
+    let ranks = options.ranks();
+    let mut config = Machine::config(options, rank, Device::Host);
+    if options.team.launcher.is_some() {
+        // Nobody else may notice a process that never started.
+        config = config.set("ALLHANDS_TIMEOUT", LATE_SECONDS);
+    }
+    let crew = Crew::join(&ids.crew, rank, ranks, &config)?;
+    let seat = machine.seat(options, &crew, rank)?;
+    let device = seat.config.device();
     let stream =
         if let Device::Cuda(ordinal) = device { Some(Stream::new(ordinal)?) } else { None };
     let (bytes, registers) = (options.buffer_bytes(), options.local_register > 0);
     let memory = || Memory::new(device, stream.as_ref(), bytes, registers);
     let mut buffers = [memory()?, memory()?];
-    let described = crew.lines(&machine.describe(rank)?)?;
 
-    let free_before = machine.free_memory(rank)?;
     crew.barrier()?;
-    let communicator = Communicator::new(&ids.timed, rank, ranks, &machine.config(rank))?;
+    let free_before = machine::free_memory(device)?;
+    crew.barrier()?;
+    let before = Instant::now();
+    let communicator = Communicator::new(&ids.timed, rank, ranks, &seat.config)?;
+    let mut seconds = [before, *start].map(|since| since.elapsed().as_secs_f64());
+    crew.slowest(&mut seconds)?;
     let mut report = Report {
         start_time: report::now(),
-        device: machine.summary(options),
-        ranks: described,
+        device: seat.summary,
+        ranks: seat.ranks,
+        startup: Startup { communicator_seconds: seconds[0], total_seconds: seconds[1] },
         memory: options
             .memory_report
             .is_on()
-            .then_some(free_before.saturating_sub(machine.free_memory(rank)?)),
+            .then_some(free_before.saturating_sub(machine::free_memory(device)?)),
         rows: Vec::new(),
         expected_bandwidth: std::env::var("NCCL_TESTS_MIN_BW")
             .ok()
@@ -57,9 +70,10 @@ pub(super) fn run(
         .filter(|_| registers)
         .map(|each| communicator.register_raw(each.address().cast(), bytes));
     let _registrations = registered.collect::<Result<Vec<_>>>()?;
-    print(table::header(&report, options))?;
+    let mut screen = Screen::new(options, rank);
+    screen.header(&report)?;
 
-    for case in options.cases() {
+    'sweep: for case in options.cases() {
         let data = Data { case, ranks };
         let (cycles, element) = (Cycles::new(&data, rank), case.data_type.size());
         // Zeros can be faster than real data.
@@ -68,7 +82,7 @@ pub(super) fn run(
             .try_for_each(|each| each.fill((0, bytes), cycles.input(rank), 0, false))?;
         let repeats = if options.run_cycles == 0 { usize::MAX } else { options.run_cycles };
         for size in (0..repeats).flat_map(|_| options.sizes()) {
-            let block_bytes = options.operation.block_bytes(size, element, ranks);
+            let block_bytes = options.operation().block_bytes(size, element, ranks);
             let (communicator, crew, stream, buffers) =
                 (&communicator, &crew, stream.as_ref(), &mut buffers);
             let mut trial = Trial {
@@ -83,7 +97,7 @@ pub(super) fn run(
                 in_place: false,
             };
             let row = Row {
-                size: block_bytes * options.operation.blocks(ranks),
+                size: block_bytes * options.operation().blocks(ranks),
                 count: block_bytes / element,
                 data_type: TYPE_NAMES[case.data_type as usize],
                 redop: case.reduction.map_or("none".into(), name_of),
@@ -92,12 +106,15 @@ pub(super) fn run(
                 out_of_place: trial.measure()?,
                 in_place: Trial { in_place: true, ..trial }.measure()?,
             };
-            print(table::row(&row, options))?;
+            screen.row(&row)?;
             report.rows.push(row);
             on_progress();
+            // As a barrier, this also keeps printing out of the others' timing, and keeps a rank
+            // from freeing memory, which waits for the whole GPU, while others use that GPU.
+            if crew.total(screen.is_pointless().into())? > 0 {
+                break 'sweep;
+            }
         }
     }
-    // Freeing GPU memory waits for the whole GPU, which other ranks may share.
-    crew.barrier()?;
-    print(table::footer(&report)).map(|()| report)
+    screen.footer(&report).map(|()| report)
 }

@@ -63,10 +63,20 @@ pub(super) fn now() -> String {
     jiff::Zoned::now().strftime("%F %T").to_string()
 }
 
+/// The slowest rank's seconds until its timed communicator was made.
+#[derive(Serialize)]
+pub(super) struct Startup {
+    /// From when all ranks began to make it.
+    pub(super) communicator_seconds: f64,
+    /// From when its process began the benchmark.
+    pub(super) total_seconds: f64,
+}
+
 pub(super) struct Report {
     pub(super) start_time: String,
     pub(super) device: String,
     pub(super) ranks: Vec<String>,
+    pub(super) startup: Startup,
     /// The bytes that making the communicator took, if asked for.
     pub(super) memory: Option<usize>,
     pub(super) rows: Vec<Row>,
@@ -110,10 +120,12 @@ impl Report {
             "args": std::env::args_os().map(|each| each.display().to_string()).collect::<Vec<_>>(),
             "env": settings.collect::<Vec<_>>(),
             "config": {
-                "operation": name_of(options.operation),
+                "operation": name_of(options.operation()),
                 "device": self.device,
                 "devices": self.ranks,
-                "procs": options.procs,
+                "procs": options.team.size,
+                "launcher": options.team.launcher,
+                "pretend_hosts": options.hosts,
                 "nthreads": options.nthreads,
                 "ngpus": options.ngpus,
                 "minimum_bytes": options.min_bytes(),
@@ -124,6 +136,7 @@ impl Report {
                 "validation": options.check,
                 "graph": options.cudagraph,
             },
+            "startup": self.startup,
             "initialization_bytes": self.memory,
             "results": self.rows,
             "out_of_bounds": { "count": self.out_of_bounds(), "okay": self.out_of_bounds() == 0 },

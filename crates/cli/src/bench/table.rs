@@ -18,12 +18,13 @@ pub(super) fn header(report: &Report, options: &Options) -> String {
     }
     let (names, units) = (half(&names), half(&units));
     let stamp = if options.report_timestamps.is_on() { "            timestamp" } else { "" };
+    let launcher = options.team.launcher.map(|name| format!(", under {name}"));
     let mut lines = vec![
-        format!("allhands {} bench {}", env!("CARGO_PKG_VERSION"), name_of(options.operation)),
+        format!("allhands {} bench {}", env!("CARGO_PKG_VERSION"), name_of(options.operation())),
         format!(
             "nProcs {} nThread {} nGpus {} minBytes {} maxBytes {} step: {step} \
              warmup iters: {} iters: {} agg iters: {} validation: {} graph: {}",
-            options.procs,
+            options.team.size,
             options.nthreads,
             options.ngpus,
             options.min_bytes(),
@@ -35,10 +36,14 @@ pub(super) fn header(report: &Report, options: &Options) -> String {
             options.cudagraph,
         ),
         String::new(),
-        format!("Using {}", report.device),
+        format!("Using {}{}", report.device, launcher.unwrap_or_default()),
     ];
     lines.extend(report.ranks.iter().map(|rank| format!(" {rank}")));
     lines.extend([
+        format!(
+            "Start-up: {:.3} s for the communicator, {:.3} s in all",
+            report.startup.communicator_seconds, report.startup.total_seconds
+        ),
         String::new(),
         format!("{:50}{:^width$}{:^width$}", "", "out-of-place", "in-place", width = names.len()),
         format!("{}{names}{names}{stamp}", &lead(["size", "count", "type", "redop", "root"])[2..]),

@@ -60,14 +60,14 @@ struct Calls {
 
 impl Trial<'_, '_> {
     fn size(&self) -> usize {
-        self.block_bytes * self.options.operation.blocks(self.data.ranks)
+        self.block_bytes * self.options.operation().blocks(self.data.ranks)
     }
 
     /// Where the input and the output start in their buffers.
     fn offsets(&self) -> (usize, usize) {
         let skew = self.options.unalign * self.data.case.data_type.size();
         let (input, output) = match self.in_place {
-            true => self.options.operation.pattern().in_place_blocks(self.communicator.rank()),
+            true => self.options.operation().pattern().in_place_blocks(self.communicator.rank()),
             false => (0, 0),
         };
         (skew + input * self.block_bytes, skew + output * self.block_bytes)
@@ -100,7 +100,7 @@ impl Trial<'_, '_> {
                 (calls.input.wrapping_add(shift).cast(), calls.output.wrapping_add(shift).cast());
             // SAFETY: the ranges lie within the buffers, which only `wait` hands back to this thread.
             unsafe {
-                if let Some(collective) = self.options.operation.collective() {
+                if let Some(collective) = self.options.operation().collective() {
                     let root = case.root.unwrap_or(0);
                     let call = Call::raw_collective(
                         collective,
@@ -185,7 +185,7 @@ impl Trial<'_, '_> {
         Ok(Measurement {
             time: 1e6 * if options.report_cputime.is_on() { issued } else { seconds },
             alg_bw,
-            bus_bw: alg_bw * options.operation.bus_factor(self.data.ranks),
+            bus_bw: alg_bw * options.operation().bus_factor(self.data.ranks),
             spread: options.per_iter_timing.is_on().then(|| self.spread(calls)).transpose()?,
             nwrong: self.check(calls)?,
         })
@@ -206,7 +206,7 @@ impl Trial<'_, '_> {
 
     /// The wrong elements on all ranks, unless results are not checked.
     fn check(&mut self, calls: Calls) -> Result<Option<u64>> {
-        let operation = self.options.operation;
+        let operation = self.options.operation();
         // Sending from the buffer that is being received into has no defined result.
         if self.options.check == 0 || (self.in_place && operation == Operation::Sendrecv) {
             return Ok(None);

@@ -1,0 +1,211 @@
+//! What `allhands plan` found, as its JSON has it.
+
+use allhands::{Collective, Result};
+use allhands_plan::{Algorithm, Candidate, NetworkKind, Prediction};
+use allhands_topo::PathClass;
+use serde::Serialize;
+
+use super::Options;
+use super::hardware::Hardware;
+
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    version: u32,
+    pub(super) collective: String,
+    pub(super) datatype: String,
+    pub(super) nodes: usize,
+    pub(super) ranks: usize,
+    /// Absent for one machine.
+    pub(super) network: Option<Network>,
+    /// The ranks of the first machine. Empty for host memory.
+    pub(super) seats: Vec<Seat>,
+    pub(super) unused_nics: Vec<String>,
+    pub(super) rings: Vec<Ring>,
+    /// Empty for one machine.
+    pub(super) trees: Vec<Tree>,
+    pub(super) sizes: Vec<Size>,
+    pub(super) excluded: Vec<Excluded>,
+    /// What the topology lacks.
+    pub(super) missing: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Network {
+    pub(super) kind: NetworkKind,
+    pub(super) gbps: f64,
+    pub(super) gbps_is_assumed: bool,
+    pub(super) assumed_latency_us: f64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Seat {
+    pub(super) rank: usize,
+    pub(super) gpu: String,
+    pub(super) nics: Vec<String>,
+    pub(super) nic_path: PathClass,
+}
+
+#[derive(Serialize)]
+pub(super) struct Ring {
+    pub(super) ranks: Vec<usize>,
+    /// Within the first machine, as is the next.
+    pub(super) socket_crossings: usize,
+    pub(super) longest_path: Option<PathClass>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Tree {
+    /// By rank.
+    pub(super) parents: Vec<Option<usize>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Size {
+    pub(super) bytes: usize,
+    pub(super) algorithm: String,
+    /// Whether Direct runs instead on buffers that all ranks can reach.
+    pub(super) tries_direct: bool,
+    pub(super) predicted_us: f64,
+    pub(super) predicted_bus_gbs: f64,
+    pub(super) why: String,
+    pub(super) candidates: Vec<Timed>,
+}
+
+#[derive(Serialize)]
+pub(super) struct Timed {
+    pub(super) algorithm: String,
+    pub(super) predicted_us: f64,
+}
+
+#[derive(Serialize)]
+pub(super) struct Excluded {
+    pub(super) algorithm: String,
+    pub(super) reason: String,
+}
+
+impl Report {
+    pub(super) fn new(
+        hardware: &Hardware,
+        collective: Collective,
+        options: &Options,
+    ) -> Result<Self> {
+        let Hardware { snapshot, planner, .. } = hardware;
+        let (cluster, network) = (planner.cluster(), planner.cluster().network());
+        let seats = Vec::from_iter((0..hardware.gpus.len()).map(|rank| seat(hardware, rank)));
+        let is_unused = |name: &String| !seats.iter().any(|seat| seat.nics.contains(name));
+        let nics = (0..snapshot.nics.len()).map(|nic| nic_name(hardware, nic));
+        let excluded = |Candidate { algorithm, verdict }| {
+            Some(Excluded { algorithm: algorithm.to_string(), reason: verdict.err()?.to_string() })
+        };
+        let candidates = planner.candidates(collective, options.data_type(), 0);
+        let sizes = options.sizes().map(|bytes| size(hardware, collective, options, bytes));
+        Ok(Self {
+            version: VERSION,
+            collective: collective.to_string(),
+            datatype: options.datatype.clone(),
+            nodes: options.nodes,
+            ranks: cluster.ranks(),
+            network: (options.nodes > 1).then(|| Network {
+                kind: network.kind,
+                gbps: f64::from(network.megabits) / 1e3,
+                gbps_is_assumed: !hardware.is_speed_known,
+                assumed_latency_us: f64::from(network.latency_nanos) / 1e3,
+            }),
+            unused_nics: nics.filter(|name| !seats.is_empty() && is_unused(name)).collect(),
+            seats,
+            rings: planner.rings().map(|ranks| ring(hardware, ranks)).collect(),
+            trees: planner
+                .trees()
+                .filter(|_| options.nodes > 1)
+                .map(|parents| Tree { parents })
+                .collect(),
+            sizes: sizes.collect::<Result<_>>()?,
+            excluded: candidates.into_iter().filter_map(excluded).collect(),
+            missing: snapshot.missing.clone(),
+        })
+    }
+}
+
+fn nic_name(hardware: &Hardware, nic: usize) -> String {
+    let nic = &hardware.snapshot.nics[nic];
+    match nic.name().filter(|name| *name != nic.label) {
+        Some(name) => format!("{} ({name})", nic.label),
+        None => nic.label.clone(),
+    }
+}
+
+fn seat(hardware: &Hardware, rank: usize) -> Seat {
+    let wiring = &hardware.planner.cluster().machines()[0].wiring;
+    Seat {
+        rank,
+        gpu: hardware.snapshot.gpus[hardware.gpus[rank]].label.clone(),
+        nics: wiring.nics(rank).iter().map(|&nic| nic_name(hardware, hardware.nics[nic])).collect(),
+        nic_path: wiring.nic_path(rank),
+    }
+}
+
+fn ring(hardware: &Hardware, ranks: Vec<usize>) -> Ring {
+    let wiring = &hardware.planner.cluster().machines()[0].wiring;
+    let hops = ranks.iter().zip(ranks.iter().cycle().skip(1));
+    let local = hops.filter(|&(&from, &to)| from.max(to) < wiring.ranks());
+    let paths = Vec::from_iter(local.filter_map(|(&from, &to)| wiring.path(from, to)));
+    let socket_crossings = paths.iter().filter(|&&path| path == PathClass::Sys).count();
+    Ring { ranks, socket_crossings, longest_path: paths.into_iter().max() }
+}
+
+fn size(
+    hardware: &Hardware,
+    collective: Collective,
+    options: &Options,
+    bytes: usize,
+) -> Result<Size> {
+    let (planner, data_type) = (&hardware.planner, options.data_type());
+    let ranks = planner.cluster().ranks();
+    let block = bytes.div_ceil(options.operation.blocks(ranks));
+    let choice = planner.choose(collective, data_type, block)?;
+    let candidates = planner.candidates(collective, data_type, block).into_iter();
+    let timed = Vec::from_iter(candidates.filter_map(|it| Some((it.algorithm, it.verdict.ok()?))));
+    let (_, own) = *timed.iter().find(|(it, _)| *it == choice.staged).expect("it was considered");
+    let rivals = timed.iter().filter(|(it, _)| ![choice.staged, Algorithm::Direct].contains(it));
+    let rival = rivals.min_by(|(_, a), (_, b)| a.total().total_cmp(&b.total()));
+    let microseconds = |time: &Prediction| time.total().round() / 1e3;
+    let timed_of = |(algorithm, time): &(Algorithm, _)| Timed {
+        algorithm: algorithm.to_string(),
+        predicted_us: microseconds(time),
+    };
+    Ok(Size {
+        bytes,
+        algorithm: choice.staged.to_string(),
+        tries_direct: choice.try_direct,
+        predicted_us: microseconds(&own),
+        predicted_bus_gbs: bytes as f64 * options.operation.bus_factor(ranks) / own.total(),
+        why: why(own, rival, planner.follows_measurements()),
+        candidates: timed.iter().map(timed_of).collect(),
+    })
+}
+
+fn why(own: Prediction, rival: Option<&(Algorithm, Prediction)>, is_measured: bool) -> String {
+    let Some((rival, theirs)) = rival else { return "nothing else can run".into() };
+    if is_measured {
+        return "this side of a measured crossover".into();
+    }
+    let ratio = theirs.total() / own.total();
+    if ratio < 1.005 {
+        return format!("about as fast as {rival}");
+    }
+    let hops = |time: &Prediction| match (time.network_hops, time.local_hops) {
+        (0, local) => local.to_string(),
+        (network, 0) => network.to_string(),
+        (network, local) => format!("{network}+{local}"),
+    };
+    let advantage = if theirs.latency - own.latency < theirs.transfer - own.transfer {
+        "moves its bytes sooner".into()
+    } else if hops(&own) == hops(theirs) {
+        "fewer messages".into()
+    } else {
+        format!("hops: {} against {}", hops(&own), hops(theirs))
+    };
+    format!("{rival} takes {ratio:.2}x; {advantage}")
+}
