@@ -1,0 +1,98 @@
+//! Waiting for other ranks as a Python program expects: without the interpreter, and only until a
+//! signal handler raises or time runs out.
+
+use std::cell::{Cell, OnceCell};
+use std::time::{Duration, Instant};
+
+use allhands::{Cause, Communicator, Error, ErrorKind, Pending, Result};
+use allhands_sys::Backoff;
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+
+/// Looking for signals takes the interpreter from other threads.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// What ends a wait early, beside signals.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits<'a> {
+    /// In seconds.
+    pub(crate) timeout: Option<f64>,
+    /// A function that is called now and then, and may raise.
+    pub(crate) check: Option<&'a Py<PyAny>>,
+    /// The communicator that knows who is late.
+    pub(crate) on: Option<&'a Communicator>,
+}
+
+impl From<Option<f64>> for Limits<'_> {
+    fn from(timeout: Option<f64>) -> Self {
+        Self { timeout, check: None, on: None }
+    }
+}
+
+/// Runs `work`, which must end soon after the function that it is given returns true.
+pub(crate) fn cancellable<T: Send>(
+    py: Python<'_>,
+    Limits { timeout, check, on }: Limits<'_>,
+    activity: &str,
+    work: impl FnOnce(&dyn Fn() -> bool) -> Result<T> + Send,
+) -> PyResult<T> {
+    let (outcome, interruption) = py.detach(move || {
+        // Only a long wait reads the clock.
+        let (start, last_look) = (OnceCell::new(), Cell::new(Duration::ZERO));
+        let look = || {
+            let waited = start.get_or_init(Instant::now).elapsed();
+            if let Some(limit) = timeout.filter(|&limit| waited.as_secs_f64() >= limit) {
+                return Err(timed_out(activity, limit, on)).or_raise();
+            }
+            if waited < last_look.get() + SIGNAL_INTERVAL {
+                return Ok(());
+            }
+            last_look.set(waited);
+            let ask = |py: Python<'_>| {
+                py.check_signals()?;
+                check.map_or(Ok(()), |check| check.call0(py).map(drop))
+            };
+            Python::try_attach(ask).unwrap_or(Ok(()))
+        };
+        let interruption = OnceCell::new();
+        let cancelled =
+            || interruption.get().is_some() || look().map_err(|why| interruption.set(why)).is_err();
+        (work(&cancelled), interruption.into_inner())
+    });
+    interruption.map_or_else(|| outcome.or_raise(), Err)
+}
+
+fn timed_out(activity: &str, seconds: f64, on: Option<&Communicator>) -> Error {
+    let late = on.map(Communicator::late_ranks).unwrap_or_default();
+    let whom = match late[..] {
+        [] => String::new(),
+        [rank] => format!(", waiting for rank {rank}"),
+        _ => format!(", waiting for ranks {late:?}"),
+    };
+    let message = format!("{activity} timed out after {} s{whom}", (seconds * 1e3).round() / 1e3);
+    let mut error = Error::new(ErrorKind::Remote, message).because(Cause::RankLateOrStuck);
+    if let Some(communicator) = on {
+        error = error.noticed_by(communicator.rank());
+    }
+    late.first().into_iter().fold(error, |error, &peer| error.about(peer))
+}
+
+/// Waits for a communicator that is being made.
+pub(crate) fn finish<T: Send + Sync>(
+    py: Python<'_>,
+    limits: Limits<'_>,
+    activity: &str,
+    pending: Pending<T>,
+) -> PyResult<T> {
+    cancellable(py, limits, activity, |cancelled| {
+        let mut backoff = Backoff::new(true);
+        while pending.poll().is_none() {
+            if cancelled() {
+                return Err(Error::aborted());
+            }
+            backoff.pause();
+        }
+        pending.finish()
+    })
+}

@@ -1,0 +1,30 @@
+"""Collective communication for GPUs and CPUs, on NumPy, DLPack and CUDA arrays.
+
+Every process of a job makes the same calls in the same order:
+
+    with allhands.init() as world:
+        gradients = numpy.full(1024, world.rank, numpy.float32)
+        world.all_reduce(gradients)
+"""
+
+from . import _native
+from ._communicator import Array, Communicator, Op, Stream, init, unique_id
+from ._errors import ArgumentError, Error, PeerError, Timeout, UsageError
+from ._files import include_dir, library_dir
+
+__all__ = [
+    "ArgumentError",
+    "Array",
+    "Communicator",
+    "Error",
+    "Op",
+    "PeerError",
+    "Stream",
+    "Timeout",
+    "UsageError",
+    "include_dir",
+    "init",
+    "library_dir",
+    "unique_id",
+]
+__version__: str = _native.VERSION

@@ -1,0 +1,216 @@
+"""The methods that PyTorch calls on a process group or a backend, under its names for them."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import ArgumentError, Timeout
+from . import NAME
+from .lane import Lane
+from .meeting import join_group
+from .operations import Operations, reduction_of
+from .tensors import require_cpu
+from .transfers import Transfers
+from .work import Work
+
+Tensors = list[Tensor]
+
+
+class Methods:
+    def connect(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+        self._communicator, id = join_group(store, rank, size, self._timeout)
+        # What an earlier group of the same name left in the store must not be found.
+        self._store = dist.PrefixStore(hashlib.sha256(id).hexdigest()[:16], store)
+        self._operations = Operations(self._communicator)
+        self._transfers = Transfers(self._store, self._communicator, self._timeout)
+        self._lane = Lane("allhands collectives")
+        # A thread that is inside PyTorch when the interpreter ends takes the process down.
+        atexit.register(self.abort)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = self._transfers.timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Finishes the collectives that were issued, and frees everything."""
+        self._lane.stop()
+        self._transfers.close()
+        self._communicator.close(None)
+        atexit.unregister(self.abort)
+
+    def abort(self) -> None:
+        self._communicator.abort()
+        self.shutdown()
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+        tensor, how = _only(tensors), reduction_of(opts)
+        return self._issue(
+            opts, [tensor], [], lambda on: on.reduce("all_reduce", tensor, tensor, how)
+        )
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._reduce_each("all_reduce", tensors, tensors, opts)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        tensor, how, root = _only(tensors), reduction_of(opts), opts.rootRank
+        return self._issue(
+            opts, tensors, [], lambda on: on.reduce("reduce", tensor, tensor, how, root)
+        )
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        tensor, root = _only(tensors), opts.rootRank if opts else 0
+        return self._issue(opts, tensors, [], lambda on: on.move("broadcast", tensor, tensor, root))
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        outs, data = _only(outputs), _only(inputs)
+        return self._issue(opts, outs, inputs, lambda on: on.all_gather_list(data, outs))
+
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        def gather_each(on: Operations) -> None:
+            for data, *outs in zip(inputs, *outputs, strict=True):
+                on.all_gather_list(data, outs)
+
+        return self._issue(opts, [out for outs in outputs for out in outs], inputs, gather_each)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        def gather_each(on: Operations) -> None:
+            for data, out in zip(inputs, outputs, strict=True):
+                on.move("all_gather", data, out)
+
+        return self._issue(opts, outputs, inputs, gather_each)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
+        out, blocks, how = _only(outputs), _only(inputs), reduction_of(opts)
+        return self._issue(
+            opts, outputs, blocks, lambda on: on.reduce_scatter_list(blocks, out, how)
+        )
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self._reduce_each("reduce_scatter", [output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self._reduce_each("reduce_scatter", outputs, inputs, opts)
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+        outs, data, root = _only(outputs or [[]]), _only(inputs), opts.rootRank
+        return self._issue(opts, outs, inputs, lambda on: on.gather_list(data, outs, root))
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        root = opts.rootRank
+        return self._issue(
+            opts, [output], [input], lambda on: on.move("gather", input, output, root)
+        )
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+        out, blocks, root = _only(outputs), _only(inputs or [[]]), opts.rootRank
+        return self._issue(opts, outputs, blocks, lambda on: on.scatter_list(blocks, out, root))
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._issue(opts, outputs, inputs, lambda on: on.all_to_all_list(inputs, outputs))
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        return self._issue(
+            opts,
+            [output],
+            [input],
+            lambda on: on.all_to_all(input, output, input_rows, output_rows),
+        )
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._issue(opts, [], [], Operations.barrier)
+
+    def send(self, tensors: Tensors, target: int, tag: int) -> Work:
+        require_cpu(tensors)
+        return self._transfers.send(_only(tensors), target, tag)
+
+    def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
+        require_cpu(tensors)
+        return self._transfers.receive(_only(tensors), source, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    # Their names in older releases of PyTorch.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _monitored_barrier(self, timeout: timedelta) -> None:
+        """A barrier whose timeout names the ranks that are missing."""
+        opts = dist.BarrierOptions()
+        opts.timeout = timeout
+        count = self._store.add(f"barriers/{self._communicator.rank}", 1)
+        try:
+            self.barrier(opts).wait()
+        except RuntimeError as error:
+            ranks = range(self._communicator.size)
+            missing = [rank for rank in ranks if self._store.add(f"barriers/{rank}", 0) < count]
+            if not missing:
+                raise
+            raise Timeout(f"ranks {missing} did not reach the barrier: {error}") from error
+
+    def _reduce_each(self, name: str, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        how = reduction_of(opts)
+
+        def reduce_each(on: Operations) -> None:
+            for data, out in zip(inputs, outputs, strict=True):
+                on.reduce(name, data, out, how)
+
+        return self._issue(opts, outputs, inputs, reduce_each)
+
+    def _issue(
+        self, opts: Any, outputs: Tensors, inputs: Tensors, operation: Callable[[Operations], None]
+    ) -> Work:
+        require_cpu(outputs + inputs)
+        work, timeout = Work(outputs, self._lane), self._timeout
+        if opts is not None and (own := opts.timeout.total_seconds()) > 0:
+            timeout = own
+
+        def job(_patience: float | None) -> None:
+            self._operations.timeout = timeout
+            work.finish_with(lambda: operation(self._operations))
+
+        # What a future's callback issues comes next on every rank, and it may wait for that.
+        if getattr(opts, "asyncOp", True) and not self._lane.is_running_here():
+            self._lane.submit(job)
+        else:
+            self._lane.run(job)
+        return work
+
+
+def _only(items: Any) -> Any:
+    if isinstance(items, Tensor):
+        return items
+    if len(items) != 1:
+        raise ArgumentError(
+            f"the allhands backend takes one tensor from each rank, not {len(items)}"
+        )
+    return items[0]

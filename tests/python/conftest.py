@@ -1,0 +1,7 @@
+"""These tests run against an installed wheel: see tools/wheel-suite."""
+
+import os
+
+os.environ.update(
+    NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", ALLHANDS_DEVICE="cpu", OMP_NUM_THREADS="1"
+)

@@ -1,0 +1,171 @@
+"""`import allhands` says what is wrong, and its waits end."""
+
+import os
+import pickle
+import signal
+import threading
+
+import numpy as np
+import pytest
+import torch
+from harness import on_processes, on_threads
+
+import allhands
+from allhands import ArgumentError
+
+
+class OnGpu:
+    __cuda_array_interface__ = {"data": (4096, False), "shape": (4,), "typestr": "<f4"}
+
+
+def read_only():
+    return np.frombuffer(bytes(32))
+
+
+def unaligned():
+    return np.frombuffer(bytearray(33), offset=1)
+
+
+def twice(array):
+    return array[:4], array[1:]
+
+
+BAD_CALLS = [
+    (lambda w: w.all_reduce([1.0]), TypeError, "data must be a NumPy, .* not list"),
+    (lambda w: w.all_gather(np.ones(1), None), TypeError, "out must be .* not NoneType"),
+    (lambda w: w.all_reduce(np.array(["a"])), TypeError, "data cannot be used"),
+    (lambda w: w.all_reduce(np.ones(2, ">f4")), TypeError, "byte order"),
+    (lambda w: w.all_reduce(torch.ones(2, requires_grad=True)), TypeError, "detach"),
+    (lambda w: w.all_reduce(np.ones(2, "int16")), TypeError, "the sum of int16 arrays"),
+    (lambda w: w.all_reduce(np.ones(2, "complex64"), op="max"), TypeError, "max of complex64"),
+    (
+        lambda w: w.all_reduce(np.ones(2), np.ones(2, "f4")),
+        TypeError,
+        "float64, but out is float32",
+    ),
+    (lambda w: w.all_reduce(np.ones(2), op="mean"), ArgumentError, "op must be sum, "),
+    (lambda w: w.all_reduce(np.ones(8)[::2]), ArgumentError, "data is not contiguous"),
+    (lambda w: w.all_reduce(np.ones((2, 3)).T), ArgumentError, "data is not contiguous"),
+    (lambda w: w.all_reduce(read_only()), ArgumentError, "data is read-only"),
+    (lambda w: w.receive(read_only(), 0), ArgumentError, "out is read-only"),
+    (lambda w: w.all_reduce(unaligned()), ArgumentError, "not aligned"),
+    (lambda w: w.all_reduce(OnGpu()), ArgumentError, "on a GPU, but .* for host memory"),
+    (lambda w: w.all_reduce(*twice(np.ones(5))), ArgumentError, "out overlaps data"),
+    (lambda w: w.all_gather(np.ones(2), np.ones(3)), ArgumentError, "3 elements, .* gives 4"),
+    (lambda w: w.all_to_all(np.ones(3, "int16")), ArgumentError, "2 ranks cannot share"),
+    (lambda w: w.broadcast(np.ones(2), root=-1), ArgumentError, "root -1 is not in 0 to 1"),
+    (lambda w: w.send(np.ones(2), 2), ArgumentError, "peer 2 is not in 0 to 1"),
+    (lambda w: w.all_reduce(np.ones(2), stream="main"), TypeError, "stream must"),
+    (lambda w: w.split(-1), ArgumentError, "at least 0"),
+    (
+        lambda w: w.exchange(receives=[(part, 0) for part in twice(np.ones(5))]),
+        ArgumentError,
+        "overlaps another array",
+    ),
+]
+
+
+@pytest.mark.parametrize(("call", "kind", "message"), BAD_CALLS, ids=[row[2] for row in BAD_CALLS])
+def test_a_bad_argument_fails_only_its_call(call, kind, message):
+    def check(world):
+        with pytest.raises(kind, match=message):
+            call(world)
+        world.all_reduce(read_only(), np.empty(4))
+
+    on_threads(2, check)
+
+
+def test_bad_ways_to_start():
+    with pytest.raises(ArgumentError, match="device must be"):
+        allhands.init("tpu")
+    with pytest.raises(ArgumentError, match="an id has 128 bytes, not 3"):
+        allhands.Communicator(b"abc", 0, 1)
+    with pytest.raises(ArgumentError, match="no rank -1"):
+        allhands.Communicator(b"", -1, 1)
+    with pytest.raises(ArgumentError, match="NCCL_ALGO"):
+        allhands.init(settings={"NCCL_ALGO": "psychic"})
+    with pytest.raises(allhands.Timeout, match="meeting the other ranks"):
+        allhands.Communicator(allhands.unique_id(), 0, 2, timeout=0.1)
+
+
+def test_a_closed_communicator_says_so():
+    with allhands.init() as world:
+        world.check()
+    with pytest.raises(allhands.UsageError, match="closed"):
+        world.barrier()
+
+
+def test_a_mismatch_carries_its_cause():
+    def check(world):
+        with pytest.raises(allhands.UsageError, match="4 float32") as caught:
+            world.all_reduce(np.ones(4, ["float32", "int32"][world.rank]))
+        return pickle.loads(pickle.dumps(caught.value))
+
+    for error in on_threads(2, check):
+        assert error.cause == "collective-mismatch" and error.rank in (0, 1) and error.advice
+
+
+def test_a_late_rank_times_out_while_other_threads_run():
+    finished = threading.Event()
+
+    def check(world):
+        if world.rank == 1:
+            return finished.wait(60)
+        world.timeout = 0.2
+        with pytest.raises(TimeoutError, match="all_reduce timed out after 0.2 s") as caught:
+            world.all_reduce(np.ones(4))
+        finished.set()
+        assert (caught.value.rank, caught.value.cause) == (0, "rank-late-or-stuck")
+        with pytest.raises(allhands.Error, match="aborted"):
+            world.barrier()
+        return True
+
+    assert on_threads(2, check) == [True, True]
+
+
+def lose_rank_2(rank, id):
+    world = allhands.Communicator(id, rank, 3)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(allhands.PeerError) as caught:
+        world.all_reduce(np.ones(4))
+    assert caught.value.peer == 2 and caught.value.cause
+    survivors, lost = world.recover()
+    survivors.all_reduce(count := np.ones(1))
+    assert (lost, survivors.rank, count) == ([2], rank, 2)
+    assert rank == 0 or survivors.shrink([0]).size == 1
+
+
+def test_a_death_names_the_rank_and_the_others_carry_on():
+    assert on_processes(3, lose_rank_2, allhands.unique_id()) == [0, 0, -signal.SIGKILL]
+
+
+def interrupt(_rank, handler, kind, message):
+    def soon():
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        soon()
+        allhands.Communicator(allhands.unique_id(), 0, 2)
+
+    id, idle = allhands.unique_id(), []
+    threading.Thread(target=lambda: idle.append(allhands.Communicator(id, 1, 2))).start()
+    world = allhands.Communicator(id, 0, 2)
+    if handler:
+        signal.signal(signal.SIGINT, lambda *_: getattr(world, handler)())
+    with pytest.raises(kind, match=message):
+        soon()
+        world.all_reduce(np.ones(4))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (None, KeyboardInterrupt, None),
+        ("abort", allhands.Error, "aborted"),
+        ("barrier", allhands.UsageError, "a signal handler called barrier"),
+    ],
+)
+def test_ctrl_c_ends_a_wait(case):
+    assert on_processes(1, interrupt, *case) == [0]

@@ -1,0 +1,260 @@
+"""The `torch.distributed` backend."""
+
+import functools
+import os
+import signal
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import PATIENCE, ROOT, on_processes, torchrun, wait_until
+from torch import nn
+from torch.distributed import ReduceOp
+
+import allhands
+
+SHORT = timedelta(seconds=0.3)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_torchrun_agrees_with_gloo(size):
+    output = torchrun(size, ROOT / "tests/python/against_gloo.py")
+    print(output)
+    assert f"agree with Gloo on {size} ranks" in output
+
+
+def join(rank, name, size, backend, path):
+    store = dist.FileStore(path, -1)
+    store.set_timeout(patience := timedelta(seconds=PATIENCE))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    globals()[name].body(rank, store)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def ranks(size, backend="allhands", codes=None):
+    """Makes a test of `body(rank, store)`, which runs on each rank of a new default group."""
+
+    def decorate(body):
+        def test(tmp_path):
+            ended = on_processes(size, join, body.__name__, size, backend, str(tmp_path / "store"))
+            assert ended == (codes or [0] * size)
+
+        test.body = body
+        return test
+
+    return decorate
+
+
+def full(value, count=4):
+    return torch.full((count,), float(value))
+
+
+def ddp(**options):
+    network = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    return nn.parallel.DistributedDataParallel(network, bucket_cap_mb=0.01, **options)
+
+
+@ranks(2)
+def test_work_proceeds_without_being_waited_for(rank, store):
+    if rank == 1:
+        store.wait(["issued"])
+    work = dist.all_reduce(data := full(rank + 1, 1 << 20), async_op=True)
+    if rank == 0:
+        assert not work.is_completed()
+        with pytest.raises(allhands.Timeout):
+            work.wait(SHORT)
+        store.set("issued", "")
+    wait_until(work.is_completed)
+    assert torch.equal(data, full(3, 1 << 20))
+
+
+@ranks(2)
+def test_gradients_are_reduced_during_the_backward_pass(rank, _store):
+    """The backward pass stops before its first layer until the last layer's gradient is reduced."""
+    model, inputs = ddp(gradient_as_bucket_view=True), torch.ones(1, 64)
+    for _ in range(2):  # DDP makes its buckets from the order that it sees in the first step.
+        model(inputs).sum().backward()
+    model.zero_grad()
+    last, seen = model.module[-1].bias, []
+
+    def pause(_gradient):
+        wait_until(lambda: torch.equal(last.grad, full(1.5, 64)))
+        seen.append(True)
+
+    model.module[0].weight.register_hook(pause)
+    (model(inputs).sum() * (rank + 1)).backward()
+    assert seen
+
+
+@ranks(2)
+def test_a_callback_may_wait_for_a_collective(rank, _store):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    tensors = [full(rank + 1, count) for count in range(1, 40)]
+    futures = [dist.all_reduce(each, async_op=True).get_future().then(again) for each in tensors]
+    assert all(torch.all(future.wait() == 6) for future in futures)
+
+
+@ranks(3)
+def test_what_gloo_lacks(rank, _store):
+    dist.all_reduce(mean := full(3 * rank), ReduceOp.AVG)
+    dist.all_reduce(scaled := full(2), dist._make_nccl_premul_sum(rank + 0.5))
+    assert torch.allclose(mean, full(3)) and torch.equal(scaled, full(9))
+
+    outs = [torch.empty(peer + 1) for peer in range(3)]
+    dist.all_gather(outs, full(rank, rank + 1))
+    assert [out.tolist() for out in outs] == [[0], [1, 1], [2, 2, 2]]
+    dist.reduce_scatter(own := torch.empty(rank + 1), outs)
+    assert torch.equal(own, full(3 * rank, rank + 1))
+    dist.all_to_all(outs, [full(10 * rank + peer, rank + 1) for peer in range(3)])
+    assert [out[0] for out in outs] == [rank, 10 + rank, 20 + rank]
+
+    table = torch.zeros(4, 2, dtype=torch.int16)
+    sent = dist.isend(torch.arange(4, dtype=torch.int16), rank)
+    dist.irecv(table[:, 1], rank).wait()
+    assert sent.is_completed() and table.T.tolist() == [[0] * 4, [0, 1, 2, 3]]
+
+
+@ranks(3)
+def test_transfers_do_not_hold_up_collectives_or_each_other(rank, _store):
+    big, note = full(rank, 1 << 22), full(rank)
+    works = {0: lambda: [dist.isend(big, 1), dist.irecv(note, 2)]}.get(rank, list)()
+    dist.barrier()
+    if rank == 1:
+        dist.recv(big, 0)
+        dist.send(big[:4] + 7, 2)
+    elif rank == 2:
+        assert dist.recv(note) == 1
+        dist.send(note, 0)
+    for work in works:
+        work.wait()
+    assert rank == 1 or torch.equal(note, full(7))
+
+
+@ranks(2)
+def test_bad_calls_leave_the_group_working(rank, _store):
+    with pytest.raises(ValueError, match="takes CPU tensors, and this one is on meta"):
+        dist.all_reduce(torch.ones(4, device="meta"))
+    with pytest.raises(ValueError, match="out has 7 elements"):
+        dist.all_gather_into_tensor(torch.empty(7), full(1))
+    with pytest.raises(TypeError, match="sum of int16"):
+        dist.all_reduce(torch.ones(4, dtype=torch.int16), async_op=True).wait()
+    with pytest.raises(ValueError, match="do not add up"):
+        dist.all_to_all_single(full(0), full(1), [1, 2], [2, 2])
+    if rank == 0:
+        dist.send(full(1, 5), 1)
+        dist.send(full(2), 1)
+    else:
+        with pytest.raises(allhands.UsageError, match="rank 0 sent 5 float32 .* for 4 float32"):
+            dist.recv(data := full(0), 0)
+        dist.recv(data, 0)
+        assert torch.equal(data, full(2))
+    dist.barrier()
+
+
+@ranks(2)
+def test_a_mismatch_is_an_error(rank, _store):
+    with pytest.raises(allhands.UsageError, match="4 int32") as caught:
+        dist.all_reduce(torch.ones(4, dtype=[torch.float32, torch.int32][rank]))
+    assert caught.value.cause == "collective-mismatch"
+
+
+@ranks(2)
+def test_timeouts(rank, store):
+    def receive(source, group):
+        dist.recv(full(0), source, group)
+
+    calls = {
+        "all_reduce timed out": lambda group: dist.all_reduce(full(0), group=group),
+        "barrier timed out": lambda group: dist.barrier(group, async_op=True).get_future().wait(),
+        "rank 1 to rank 0.* timed out|with rank 1 timed out": functools.partial(receive, 1),
+        "any rank timed out": functools.partial(receive, None),
+        "timed out": lambda group: dist.send(full(0), 1, group),
+        r"ranks \[1\] did not reach": lambda group: dist.monitored_barrier(group, SHORT),
+    }
+    groups = [dist.new_group() for _ in calls]
+    if rank == 0:
+        for (message, call), group in zip(calls.items(), groups, strict=True):
+            group.set_timeout(SHORT)
+            with pytest.raises(RuntimeError, match=message):
+                call(group)
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(allhands.Timeout, match="meeting the other ranks timed out after 0.3"):
+            dist.new_group(timeout=SHORT)
+        store.set("over", "")
+    store.wait(["over"])
+
+
+@ranks(3, codes=[0, 0, -signal.SIGKILL])
+def test_a_death_names_the_rank(rank, _store):
+    model, heard, unheard = ddp(), dist.new_group(), dist.new_group()
+    if rank == 2:
+        dist.send(full(0), 0, heard)
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 0:
+        dist.recv(full(0), 2, heard)
+    dist.barrier()
+    with pytest.raises(RuntimeError, match="rank 2"):
+        model(torch.ones(1, 64)).sum().backward()
+    with pytest.raises(allhands.PeerError) as caught:
+        dist.recv(full(0), 2, heard if rank == 0 else unheard)
+    assert caught.value.peer == 2
+
+
+@ranks(2)
+def test_ctrl_c_ends_a_wait(rank, store):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    calls = [
+        lambda group: dist.all_reduce(full(0), group=group),
+        lambda group: dist.all_reduce(full(0), group=group, async_op=True).wait(),
+        lambda group: dist.recv(full(0), 1, group),
+    ]
+    groups = [dist.new_group() for _ in calls]
+    if rank == 0:
+        for call, group in zip(calls, groups, strict=True):
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+                call(group)
+        dist.distributed_c10d._abort_process_group()
+        store.set("over", "")
+    store.wait(["over"])
+
+
+@ranks(2)
+def test_groups_come_and_go_without_a_trace(rank, store):
+    def resources():
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    dist.destroy_process_group()
+    before = resources()
+    for _ in range(4):
+        dist.init_process_group("allhands", store=store, rank=rank, world_size=2)
+        dist.send(full(1), 1) if rank == 0 else dist.recv(full(0), 0)
+        never = dist.irecv(full(0), 1 - rank, tag=5)
+        dist.barrier()
+        dist.destroy_process_group()
+        assert never.is_completed() and never.exception()
+    wait_until(lambda: all(now <= then for now, then in zip(resources(), before, strict=True)))
+
+
+@pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="this PyTorch cannot mix in a Python backend"
+)
+@ranks(2, backend="cpu:allhands,cuda:gloo")
+def test_beside_a_backend_for_gpus(rank, _store):
+    world = dist.group.WORLD
+    assert [world._get_backend(torch.device(each)).name() for each in ("cpu", "cuda")] == [
+        "allhands",
+        "gloo",
+    ]
+    dist.all_reduce(data := full(rank + 1))
+    dist.send(data, 1) if rank == 0 else dist.recv(data.zero_(), 0)
+    assert torch.equal(data, full(3))
+    ddp()(torch.ones(1, 64)).sum().backward()
+    dist.monitored_barrier()
