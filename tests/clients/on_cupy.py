@@ -1,6 +1,7 @@
 """One of two ranks of CuPy's NCCL communicator."""
 
 import json
+import os
 import pickle
 import sys
 import time
@@ -10,7 +11,7 @@ import cupy
 import cupyx
 from cupy.cuda import nccl
 
-RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
 COUNT = 1_000_003
 
 cupy.cuda.Device(RANK % cupy.cuda.runtime.getDeviceCount()).use()

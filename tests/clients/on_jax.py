@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-RANK, FOLDER, ADDRESS = int(sys.argv[1]), Path(sys.argv[2]), f"127.0.0.1:{sys.argv[3]}"
+RANK, FOLDER, ADDRESS = int(os.environ["RANK"]), Path(sys.argv[1]), f"127.0.0.1:{sys.argv[2]}"
 
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 gpus = subprocess.check_output(["nvidia-smi", "-L"], text=True).count("GPU-")

@@ -1,6 +1,7 @@
 """One of two PyTorch ranks: checks the collectives, then trains under DDP and FSDP2."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[1])
 PEER = 1 - RANK
 VOCABULARY, WIDTH, STEPS = 64, 256, 20
 
@@ -57,6 +58,13 @@ def check_captured_all_reduce():
         assert torch.equal(data, full(1 << 20, 4 * step + 2))
 
 
+def check_cpu_group_beside():
+    group, data = dist.new_group(backend="allhands"), torch.full((100,), RANK + 1)
+    dist.all_reduce(data, group=group)
+    dist.barrier(group)
+    assert data.tolist() == [3] * 100
+
+
 def transformer():
     torch.manual_seed(0)
     layers = [
@@ -92,12 +100,11 @@ def train(model):
 def main():
     device = torch.device("cuda", RANK % torch.cuda.device_count())
     torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl", f"file://{FOLDER}/store", rank=RANK, world_size=2, device_id=device
-    )
+    dist.init_process_group("nccl", device_id=device)
     major, minor, patch = dist.ProcessGroupNCCL.get_runtime_nccl_version()
     check_collectives()
     check_captured_all_reduce()
+    check_cpu_group_beside()
     result = {
         "version": torch.__version__,
         "nccl": 10000 * major + 100 * minor + patch,

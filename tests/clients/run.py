@@ -1,4 +1,4 @@
-"""Starts each client on two ranks, and proves from its log that it ran on allhands."""
+"""Starts each client with `allhands run -- torchrun`, and proves from its log whose library ran."""
 
 import json
 import math
@@ -18,34 +18,34 @@ def free_port():
         return server.getsockname()[1]
 
 
-def launch(client, library, ours):
-    """Returns what each rank wrote as its result."""
+def launch(client, wrapper):
+    """Runs torchrun under the command `wrapper`. Returns the log, and each rank's result."""
     with tempfile.TemporaryDirectory() as name:
-        folder, port = Path(name), free_port()
-        script = Path(__file__).with_name(f"on_{client}.py")
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, script, str(rank), folder, str(port)],
-                env=os.environ
-                | {
-                    "LD_PRELOAD": library,
-                    "NCCL_DEBUG": "INFO",
-                    "NCCL_DEBUG_SUBSYS": "INIT,COLL",
-                    "NCCL_DEBUG_FILE": str(folder / f"log{rank}"),
-                },
-            )
-            for rank in range(RANKS)
-        ]
-        try:
-            assert [rank.wait(PATIENCE) for rank in ranks] == [0] * RANKS, "a rank failed"
-        finally:
-            for rank in ranks:
-                rank.kill()
-        for rank in range(RANKS):
-            log = (folder / f"log{rank}").read_text()
-            assert (f"rank {rank}: all_reduce of" in log) == ours, "the wrong library ran"
-            assert not ours or "NCCL WARN" not in log, log[log.index("NCCL WARN") :][:500]
-        return [json.loads((folder / f"result{rank}").read_text()) for rank in range(RANKS)]
+        folder, script = Path(name), Path(__file__).with_name(f"on_{client}.py")
+        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        torchrun = ["torchrun", *place, f"--nproc-per-node={RANKS}"]
+        logging = {
+            "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT,COLL",
+            "NCCL_DEBUG_FILE": str(folder / "log.%p"),
+        }
+        command = [*wrapper, *torchrun, script, folder, str(free_port())]
+        with subprocess.Popen(command, env=os.environ | logging) as job:
+            try:
+                assert job.wait(PATIENCE) == 0, "a rank failed"
+            finally:
+                job.terminate()
+        # Two libraries in one process may leave a hole in its log.
+        log = "".join(path.read_text(errors="replace") for path in folder.glob("log.*"))
+        return log, [json.loads((folder / f"result{rank}").read_text()) for rank in range(RANKS)]
+
+
+def on_allhands(client):
+    log, results = launch(client, ["allhands", "run", "--"])
+    for rank in range(RANKS):
+        assert f"rank {rank}: all_reduce of" in log, "the wrong library ran"
+    assert "NCCL WARN" not in log, log[log.index("NCCL WARN") :][:500]
+    return results
 
 
 def compare_losses(ours, theirs):
@@ -58,13 +58,14 @@ def compare_losses(ours, theirs):
         assert pairs[-1][0] < 0.8 * pairs[0][0], f"{method} did not learn"
 
 
-def main(library, nvidia, *clients):
+def main(nvidia, *clients):
     failed = 0
     for client in clients:
         try:
-            results = launch(client, library, ours=True)
+            results = on_allhands(client)
             if client == "torch":
-                for ours, theirs in zip(results, launch(client, nvidia, ours=False), strict=True):
+                _, baseline = launch(client, ["env", f"LD_PRELOAD={nvidia}"])
+                for ours, theirs in zip(results, baseline, strict=True):
                     compare_losses(ours, theirs)
             print(f"ok   {client} {results[0]['version']}", flush=True)
         except (AssertionError, subprocess.TimeoutExpired) as failure:
