@@ -39,15 +39,22 @@ stop_mps() {
     unset CUDA_MPS_PIPE_DIRECTORY CUDA_MPS_LOG_DIRECTORY
 }
 
+# Usage: with_mpirun RANKS COMMAND...
+with_mpirun() {
+    timeout "${PATIENCE:-300}" mpirun --allow-run-as-root --oversubscribe \
+        --mca btl self,vader --mca pml ob1 --mca oob_tcp_if_include lo -n "$@"
+}
+
 # Usage: nccl_test LIBRARY RANKS PROGRAM [FLAG...]
 # Runs a program of nccl-tests, built with MPI=1 in $NCCL_TESTS, with LIBRARY (if any) preloaded.
+# With APART=N, every N ranks pretend to be a machine of their own.
 nccl_test() {
-    local library=$1 ranks=$2 program=$3 sharing=()
+    local library=$1 ranks=$2 program=$3 sharing=() apart=()
     shift 3
+    # shellcheck disable=SC2016 # Each rank expands it.
+    [ -z "${APART:-}" ] || apart=(sh -c 'NCCL_HOSTID=host$((OMPI_COMM_WORLD_RANK / APART)) exec "$@"' -)
     [ "$ranks" -le "$gpus" ] || sharing=(NCCL_TESTS_DEVICE=0 NCCL_MAX_CTAS=$((128 / ranks)))
-    timeout "${PATIENCE:-300}" mpirun --allow-run-as-root --oversubscribe -n "$ranks" \
-        --mca btl self,vader --mca pml ob1 --mca oob_tcp_if_include lo \
-        env "${sharing[@]}" LD_PRELOAD="$library" "$NCCL_TESTS/${program}_perf" "$@"
+    with_mpirun "$ranks" "${apart[@]}" env "${sharing[@]}" LD_PRELOAD="$library" "$NCCL_TESTS/${program}_perf" "$@"
 }
 
 # Usage: check NAME COMMAND...
