@@ -5,6 +5,10 @@
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
 
+// Waits until the stream's previous kernel has ended and its writes are visible. A kernel that may
+// start early calls it first. The loader takes the comment away on GPUs that have the instruction.
+INLINE void await_stream() { asm volatile("/*griddepcontrol.wait;*/" ::: "memory"); }
+
 INLINE u32 load_relaxed(const u32* from) {
     u32 value;
     asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");

@@ -99,6 +99,7 @@ OUTLINE void wipe(const Comm& comm, u32 parity) {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void one_shot(const __grid_constant__ Comm comm,
                                                                   const __grid_constant__ Call call) {
+    await_stream();
     const Greeting greeting(comm, call);
     u64& small_calls = comm.counters->blocks[blockIdx.x].small_calls;
     const u32 flag = small_calls % FLAG_PERIOD + 1;

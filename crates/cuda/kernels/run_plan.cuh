@@ -145,6 +145,7 @@ INLINE bool run(const PlanArguments& arguments, const Greeting& greeting) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void run_plan(const __grid_constant__ PlanArguments arguments) {
+    await_stream();
     const Comm& comm = arguments.comm;
     const Greeting greeting(comm, arguments.call);
     u64* saved_messages = &comm.counters->blocks[blockIdx.x].messages[0][0][0];

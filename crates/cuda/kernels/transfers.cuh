@@ -68,6 +68,7 @@ INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u6
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 2) void transfer(const __grid_constant__ TransferArguments arguments) {
+    await_stream();
     const Comm& comm = arguments.comm;
     if (any_failed(load_relaxed(&comm.counters->failed))) return;
     const u32 queue = blockIdx.x / arguments.blocks_per_queue, first_stripe = blockIdx.x % arguments.blocks_per_queue;

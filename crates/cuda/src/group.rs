@@ -8,6 +8,7 @@ use std::sync::{Arc, MutexGuard};
 use allhands_core::{Error, Kind, Request, Result, lock};
 use allhands_sys::cuda::Handle;
 
+use crate::kernels::Start;
 use crate::launcher::Launcher;
 use crate::order::{Capturing, Order, capturing};
 use crate::resources::Resources;
@@ -162,7 +163,6 @@ impl<'a> Batch<'a> {
         else {
             return Ok(());
         };
-
         let Queue { launcher, order, .. } = &mut *self.queue;
         let graph = self.capturing.map(|capturing| order.life_of(capturing));
         // SAFETY: the request is valid.
@@ -174,8 +174,9 @@ impl<'a> Batch<'a> {
         if !has_transfers(self.requests) {
             return Ok(());
         }
+        let start = Start::early_unless(self.capturing.is_some());
         // SAFETY: the requests are valid.
-        unsafe { self.queue.launcher.transfers.launch(self.requests, self.stream) }
+        unsafe { self.queue.launcher.transfers.launch(self.requests, self.stream, start) }
     }
 
     #[inline]

@@ -6,18 +6,47 @@ use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use allhands_core::{Cause, Error, ErrorKind, Result, lock};
-use allhands_sys::cuda::Handle;
 use allhands_sys::cuda::constants::DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+use allhands_sys::cuda::{Handle, LaunchAttribute, LaunchConfig};
 
 use crate::Gpu;
 use crate::abi::{STAGED_PACKS, StageArguments};
 
 const PTX: &str = concat!(include_str!("../kernels/kernels.ptx"), "\0");
 
+/// The compute capability from which kernels can [start early](Start::Early).
+const EARLY_STARTS_FROM: usize = 9;
+
+/// The kernels with `await_stream` switched on, which the oldest GPUs' compiler would refuse.
+fn ptx_for_early_starts() -> String {
+    PTX.replacen(".target sm_70", ".target sm_90", 1)
+        .replace("/*griddepcontrol.wait;*/", "griddepcontrol.wait;")
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
     gpu: Gpu,
     function: Handle,
+    /// Whether it begins by waiting for its stream's previous kernel.
+    awaits_stream: bool,
+}
+
+/// When a kernel's blocks may be placed on the GPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Start {
+    InTurn,
+    /// While the previous kernel is being wound up, if the GPU allows it. That wait is most of what
+    /// a small call costs. No kernel of ours lets its successor in sooner, so none takes up more room.
+    Early,
+}
+
+impl Start {
+    /// A graph's kernels follow each other closely anyway, and an early start would give it a kind
+    /// of edge that the program's own calls on the graph may refuse.
+    #[inline]
+    pub(crate) fn early_unless(is_captured: bool) -> Self {
+        if is_captured { Self::InTurn } else { Self::Early }
+    }
 }
 
 /// The shape of a launch.
@@ -36,27 +65,23 @@ impl Kernel {
         &self,
         grid: Grid,
         stream: Handle,
+        start: Start,
         arguments: &[*const c_void],
     ) -> Result<()> {
-        let (blocks, threads, arguments) =
-            (grid.blocks as u32, grid.threads as u32, arguments.as_ptr().cast_mut().cast());
+        let config = LaunchConfig {
+            grid: [grid.blocks as u32, 1, 1],
+            block: [grid.threads as u32, 1, 1],
+            shared_bytes: 0,
+            stream,
+            attributes: &LaunchAttribute::PROGRAMMATIC_STREAM_SERIALIZATION,
+            attribute_count: u32::from(start == Start::Early && self.awaits_stream),
+        };
+        let arguments = arguments.as_ptr().cast_mut().cast();
         // SAFETY: the caller's promise. The driver only reads the arguments.
         unsafe {
             cu!(
                 self.gpu.driver,
-                cuLaunchKernel(
-                    self.function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    arguments,
-                    ptr::null_mut()
-                )
+                cuLaunchKernelEx(&config, self.function, arguments, ptr::null_mut())
             )
         }
     }
@@ -113,31 +138,53 @@ impl Kernels {
             arguments.packs[..piece.len()].copy_from_slice(piece);
             let grid = Grid { blocks: 1, threads: STAGED_PACKS };
             // SAFETY: the caller's promise.
-            unsafe { self.stage.launch(grid, stream, &[argument(&arguments)]) }?;
+            unsafe { self.stage.launch(grid, stream, Start::InTurn, &[argument(&arguments)]) }?;
         }
         Ok(())
     }
 
     fn load(gpu: Gpu) -> Result<Self> {
-        if gpu.attribute(DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? < 7 {
+        let capability = gpu.attribute(DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        if capability < 7 {
             return Err(Error::new(ErrorKind::Cuda, format!("the {} is too old", gpu.name()?))
                 .because(Cause::GpuArchNotBuilt));
         }
-        let mut module = 0;
+        let (mut module, starts_early) = (0, capability >= EARLY_STARTS_FROM);
+        let ptx = if starts_early { &ptx_for_early_starts() } else { PTX };
         // SAFETY: the text ends in a NUL.
-        unsafe { cu!(gpu.driver, cuModuleLoadData(&mut module, PTX.as_ptr().cast())) }?;
-        let kernel = |name: &CStr| {
+        unsafe { cu!(gpu.driver, cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
+        let kernel = |name: &CStr, awaits_stream| {
             let mut function = 0;
             // SAFETY: the module is never unloaded.
             unsafe { cu!(gpu.driver, cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
-            Ok::<_, Error>(Kernel { gpu, function })
+            Ok::<_, Error>(Kernel { gpu, function, awaits_stream })
         };
         Ok(Self {
-            one_shot: kernel(c"one_shot")?,
-            run_plan: kernel(c"run_plan")?,
-            transfer: kernel(c"transfer")?,
-            stage: kernel(c"stage")?,
-            probe: kernel(c"probe")?,
+            one_shot: kernel(c"one_shot", starts_early)?,
+            run_plan: kernel(c"run_plan", starts_early)?,
+            transfer: kernel(c"transfer", starts_early)?,
+            stage: kernel(c"stage", false)?,
+            probe: kernel(c"probe", false)?,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_that_start_early_wait_before_they_touch_memory() {
+        let ptx = ptx_for_early_starts();
+        assert!(ptx.contains(".target sm_90") && !ptx.contains("/*griddepcontrol"));
+        for name in ["one_shot", "run_plan", "transfer"] {
+            let body = ptx.split_once(&format!(".entry {name}(")).unwrap().1;
+            let before = body.split_once("griddepcontrol.wait;").unwrap().0;
+            let touches = |line: &&str| {
+                let is_access = ["ld.", "st.", "atom.", "call"].iter().any(|it| line.contains(it));
+                is_access && !line.contains(".param")
+            };
+            assert_eq!(before.lines().find(touches), None, "{name}");
+        }
     }
 }

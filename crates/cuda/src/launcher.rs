@@ -10,7 +10,7 @@ use allhands_sys::cuda::Handle;
 
 use crate::Stream;
 use crate::abi::{self, THREADS};
-use crate::kernels::{Grid, argument};
+use crate::kernels::{Grid, Start, argument};
 use crate::order::GraphLife;
 use crate::programs::Programs;
 use crate::proxy::Proxy;
@@ -73,15 +73,13 @@ impl Launcher {
     }
 
     /// # Safety
-    /// The request must be valid and [prepared](Self::prepare), and
-    /// its buffers valid until the kernel has run. `stream` must be
-    /// a stream, and the GPU's context must be current.
+    /// The request must be valid and [prepared](Self::prepare), and its buffers valid until the
+    /// kernel has run. `stream` must be a stream, and the GPU's context must be current.
     #[inline]
     pub(crate) unsafe fn collective(
         &mut self,
         collective: Collective,
         request: &Request,
-
         stream: Handle,
         graph: Option<&GraphLife>,
     ) -> Result<()> {
@@ -92,6 +90,7 @@ impl Launcher {
         self.membership.record(Signature(call.signature));
         // Only in these plans does an iteration need nothing from the peers' same iteration.
         let turnstile = turnstile.as_ref().filter(|_| choice.staged.is_flat());
+        let start = Start::early_unless(graph.is_some());
 
         if let Some(grid) = layout.small_grid(call.bytes)
             && choice.staged == Algorithm::OneShot
@@ -100,7 +99,7 @@ impl Launcher {
         {
             // SAFETY: these are the kernel's arguments; the rest is the caller's promise.
             return unsafe {
-                kernels.one_shot.launch(grid, stream, &[argument(comm), argument(&call)])
+                kernels.one_shot.launch(grid, stream, start, &[argument(comm), argument(&call)])
             };
         }
 
@@ -129,14 +128,15 @@ impl Launcher {
             (arguments.offers, arguments.hears_first, arguments.offered) = (1, 1, offered);
         }
         // SAFETY: these are the kernel's arguments; the rest is the caller's promise.
-        let launch = |arguments: &abi::PlanArguments| unsafe {
+        let launch = |arguments: &abi::PlanArguments, start| unsafe {
             kernels.run_plan.launch(
                 Grid { blocks, threads: THREADS },
                 stream,
+                start,
                 &[argument(arguments)],
             )
         };
-        let Some(turnstile) = turnstile else { return launch(&arguments) };
+        let Some(turnstile) = turnstile else { return launch(&arguments, start) };
 
         // All ranks take as many turns, whatever their own lags.
         arguments.staged.iterations =
@@ -148,7 +148,7 @@ impl Launcher {
                 arguments.hears_first = 1;
             }
             arguments.turns = abi::Turns { tokens: turnstile.address(), iteration, padding: 0 };
-            launch(&arguments)?;
+            launch(&arguments, Start::InTurn)?;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use allhands_sys::Backoff;
 use crate::abi::{self, COUNTERS_BYTES, Status};
 use crate::arenas::Arenas;
 use crate::census::Census;
-use crate::kernels::{Grid, Kernels, argument};
+use crate::kernels::{Grid, Kernels, Start, argument};
 use crate::layout::{Layout, Path};
 use crate::memory::{DeviceMemory, ImportedMemory, PinnedMemory};
 use crate::reaper::{self, Buried};
@@ -148,6 +148,7 @@ impl Resources {
             self.kernels.probe.launch(
                 grid,
                 stream.handle(),
+                Start::InTurn,
                 &[argument(&self.comm), argument(&verifies)],
             )
         }?;

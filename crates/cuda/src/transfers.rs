@@ -7,7 +7,7 @@ use allhands_core::{Kind, Request, Result, Signature, self_copies};
 use allhands_sys::cuda::Handle;
 
 use crate::abi::{self, INLINE_TRANSFERS, Remote, THREADS};
-use crate::kernels::{Grid, argument};
+use crate::kernels::{Grid, Start, argument};
 use crate::proxy::Proxy;
 use crate::resources::Resources;
 
@@ -88,7 +88,12 @@ impl Transfers {
     /// # Safety
     /// The requests must be valid, and their buffers valid until the kernel has run. `stream` must
     /// be a stream, and the GPU's context must be current.
-    pub(crate) unsafe fn launch(&self, requests: &[Request], stream: Handle) -> Result<()> {
+    pub(crate) unsafe fn launch(
+        &self,
+        requests: &[Request],
+        stream: Handle,
+        start: Start,
+    ) -> Result<()> {
         let Resources { kernels, layout, comm, .. } = &*self.resources;
         for request in
             requests.iter().filter(|request| request.is_transfer_with_peer(self.membership.rank()))
@@ -120,7 +125,7 @@ impl Transfers {
                 }
             }
             let grid = Grid { blocks: queues * blocks_per_queue, threads: THREADS };
-            kernels.transfer.launch(grid, stream, &[argument(&arguments)])
+            kernels.transfer.launch(grid, stream, start, &[argument(&arguments)])
         }
     }
 }

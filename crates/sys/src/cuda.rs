@@ -19,6 +19,37 @@ pub type Status = c_int;
 #[repr(C)]
 pub struct IpcHandle(pub [u8; 64]);
 
+/// A `CUlaunchAttribute` whose value is an `int`.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    id: c_int,
+    padding: u32,
+    value: [c_int; 16],
+}
+
+impl LaunchAttribute {
+    /// Lets a kernel start before its stream's previous kernel has been wound up.
+    pub const PROGRAMMATIC_STREAM_SERIALIZATION: Self = {
+        let mut value = [0; 16];
+        value[0] = 1;
+        Self { id: 6, padding: 0, value }
+    };
+}
+
+/// A `CUlaunchConfig`.
+#[allow(missing_docs)]
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+const _: () = assert!(size_of::<LaunchAttribute>() == 72 && size_of::<LaunchConfig>() == 56);
+
 /// The driver's constants, under its names less their prefixes.
 #[allow(missing_docs)]
 pub mod constants {
@@ -100,7 +131,7 @@ functions! {
     cuCtxEnablePeerAccess(Handle, c_uint);
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
     cuMemGetInfo(*mut usize, *mut usize);
     cuMemAlloc(*mut Handle, usize);
     cuMemFree(Handle);

@@ -13,7 +13,7 @@ use allhands_core::{Collective, Pattern};
 pub(crate) use butterfly::halvings;
 
 use crate::layout::{Groups, Layout};
-use crate::{Action, Cut, Move, Place, Plan, Step};
+use crate::{Action, Cut, LANES, Move, Place, Plan, Step};
 
 /// A way to run a collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -123,7 +123,11 @@ pub(crate) fn build(
         Algorithm::OneShot => view.one_shot(),
         Algorithm::TwoShot => view.two_shot(),
         Algorithm::Direct => view.direct(),
-        Algorithm::Ring if view.pattern.is_rooted() => view.chain(&layout.ring(variant.channel)),
+        Algorithm::Ring if view.pattern.is_rooted() => {
+            // On one machine a step costs more than a message, so each fills every lane.
+            let lanes = if layout.machines() == 1 { LANES } else { 1 };
+            view.chain(&layout.ring(variant.channel), lanes)
+        }
         Algorithm::Ring => {
             // With ranks of one machine between them, network hops have enough to overlap with.
             let lag = if layout.machines() == ranks { layout.network_lag } else { 1 };

@@ -56,19 +56,22 @@ impl View {
         ring.schedule.step_by_step(if sliced { rails * count * pieces } else { pieces })
     }
 
-    /// Broadcast or reduce along `ring`, cut open at the root.
-    pub(super) fn chain(&self, ring: &[usize]) -> Plan {
+    /// Broadcast or reduce along `ring`, cut open at the root, with a slice on each of `lanes`.
+    pub(super) fn chain(&self, ring: &[usize], lanes: usize) -> Plan {
         let position = |rank| ring.iter().take_while(|&&each| each != rank).count();
         let (ranks, own) = (self.ranks, position(self.rank));
         let first = position(self.root) + usize::from(self.pattern.reduces());
         let hop = (own + ranks - first) % ranks;
-        let previous = (hop > 0).then(|| (link(ring[(own + ranks - 1) % ranks], 0), hop == 1));
-        let next = (hop < ranks - 1).then(|| link(ring[(own + 1) % ranks], 0));
-        let terms = previous.into_iter().chain(self.sends().then(|| (self.input(0), true)));
-        let targets = self.receives().then(|| self.output(0)).into_iter().chain(next).collect();
         let mut schedule = Schedule::default();
-        schedule.at(0, 0, 1, fold(terms, next.is_none(), targets));
-        schedule.step_by_step(1)
+        for lane in 0..lanes {
+            let previous =
+                (hop > 0).then(|| (link(ring[(own + ranks - 1) % ranks], lane), hop == 1));
+            let next = (hop < ranks - 1).then(|| link(ring[(own + 1) % ranks], lane));
+            let terms = previous.into_iter().chain(self.sends().then(|| (self.input(0), true)));
+            let targets = self.receives().then(|| self.output(0)).into_iter().chain(next).collect();
+            schedule.at(0, lane, 1, fold(terms, next.is_none(), targets));
+        }
+        schedule.step_by_step(lanes)
     }
 }
 
