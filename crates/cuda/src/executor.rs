@@ -98,7 +98,6 @@ impl Executor {
     ///
     /// # Safety
     /// The requests and their streams must be valid, and their buffers valid until they have run.
-    #[inline]
     pub unsafe fn run(&self, requests: &[Request]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { group::run_one(self, requests) }

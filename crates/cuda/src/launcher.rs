@@ -90,7 +90,7 @@ impl Launcher {
         self.membership.record(Signature(call.signature));
         // Only in these plans does an iteration need nothing from the peers' same iteration.
         let turnstile = turnstile.as_ref().filter(|_| choice.staged.is_flat());
-        let start = Start::early_unless(graph.is_some());
+        let mut start = Start::early_unless(graph.is_some());
 
         if let Some(grid) = layout.small_grid(call.bytes)
             && choice.staged == Algorithm::OneShot
@@ -108,8 +108,9 @@ impl Launcher {
             .blocks_for(call.bytes * pattern.input_blocks(ranks).max(pattern.output_blocks(ranks)));
         let mut program = |algorithm, message_bytes| {
             // SAFETY: the caller's promise.
-            let got =
-                unsafe { self.programs.get((algorithm, collective, request.root), stream, graph) };
+            let got = unsafe {
+                self.programs.get((algorithm, collective, request.root), stream, graph, &mut start)
+            };
             got.map(|(lowered, at)| {
                 (lowered.program(at, call.bytes, blocks, message_bytes), lowered.hears_first)
             })

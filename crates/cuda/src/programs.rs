@@ -9,6 +9,7 @@ use allhands_plan::{Algorithm, Planner};
 use allhands_sys::cuda::Handle;
 
 use crate::Stream;
+use crate::kernels::Start;
 use crate::lowering::Lowered;
 use crate::order::GraphLife;
 use crate::proxy::Proxy;
@@ -57,7 +58,7 @@ impl Programs {
             {
                 programs.prepare(key, None)?;
                 // SAFETY: it is a stream, and the context is current.
-                unsafe { programs.get(key, stream.handle(), None) }?;
+                unsafe { programs.get(key, stream.handle(), None, &mut Start::InTurn) }?;
             }
         }
         stream.synchronize().map(|()| programs)
@@ -82,6 +83,7 @@ impl Programs {
     }
 
     /// A [prepared](Self::prepare) plan and its address, for work that is queued next on `stream`.
+    /// That work reads the plan as a constant, so it must not `start` while the plan is being written.
     ///
     /// # Safety
     /// `stream` must be a stream, being captured into `graph` if that is given, and the GPU's
@@ -92,13 +94,14 @@ impl Programs {
         key: Key,
         stream: Handle,
         graph: Option<&GraphLife>,
+        start: &mut Start,
     ) -> Result<(&Lowered, usize)> {
         let Resident { lowered, address, pending } =
             self.known.get_mut(&key).expect("the plan is prepared");
         if pending.as_ref().is_some_and(|last| graph.is_none_or(|graph| !graph.ptr_eq(last))) {
             // SAFETY: the room was reserved for these entries; the rest is the caller's promise.
             unsafe { self.resources.kernels.stage(&lowered.entries, *address, stream) }?;
-            *pending = graph.cloned();
+            (*pending, *start) = (graph.cloned(), Start::InTurn);
             if graph.is_none() {
                 lowered.entries = Vec::new();
             }
