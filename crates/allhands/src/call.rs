@@ -149,6 +149,7 @@ impl<'a> Call<'a> {
     ///
     /// # Safety
     /// As for [`raw_collective`](Self::raw_collective).
+    #[inline]
     pub unsafe fn raw_send(
         data: *const c_void,
         count: usize,
@@ -162,6 +163,7 @@ impl<'a> Call<'a> {
     ///
     /// # Safety
     /// As for [`raw_collective`](Self::raw_collective).
+    #[inline]
     pub unsafe fn raw_receive(
         data: *mut c_void,
         count: usize,
@@ -189,7 +191,7 @@ impl<'a> Call<'a> {
     }
 
     /// The valid request that this call is for `rank`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn to_request(&self, rank: usize, ranks: usize, device: Device) -> Result<Request> {
         let request = match self.buffers {
             Buffers::Raw => self.request,

@@ -142,22 +142,25 @@ impl Communicator {
     }
 
     /// Runs `call` on host memory, or queues it on a GPU.
-    #[inline]
+    #[inline(always)]
     pub fn run(&self, call: Call<'_>) -> Result<()> {
         let Some(request) = self.admit(&call)? else { return Ok(()) };
         self.log(&request);
         let requests = slice::from_ref(&request);
-        allhands_core::self_copies(requests, self.rank())?;
+        if request.is_transfer() {
+            allhands_core::self_copies(requests, self.rank())?;
+        }
         // SAFETY: the request is valid, and `call` vouched for its buffers and its stream.
         unsafe { self.executor.run(requests) }
     }
 
     /// Checks the arguments of `call` as [`run`](Self::run) would, without running it.
+    #[inline(always)]
     pub fn validate(&self, call: &Call<'_>) -> Result<()> {
         self.admit(call).map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn log(&self, request: &Request) {
         info!(
             Coll,
@@ -170,7 +173,7 @@ impl Communicator {
     }
 
     /// The request that executors get for `call`, unless there is nothing to do.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, call: &Call<'_>) -> Result<Option<Request>> {
         let mut request = call.to_request(self.rank(), self.size(), self.device())?;
         let Kind::Collective(collective) = request.kind else { return Ok(Some(request)) };

@@ -67,6 +67,7 @@ impl Config {
     }
 
     /// The device.
+    #[inline]
     pub fn device(&self) -> Device {
         self.device
     }

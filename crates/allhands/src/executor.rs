@@ -56,14 +56,14 @@ impl Executor {
     }
 
     /// Fails if the settings leave no algorithm for `request`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, collective: Collective, request: &Request) -> Result<()> {
-        self.planner().choose(collective, request.data_type, request.block_bytes()).map(drop)
+        self.planner().admit(collective, request.data_type)
     }
 
     /// # Safety
     /// The requests and their streams must be valid, and their buffers valid until they have run.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn run(&self, requests: &[Request]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

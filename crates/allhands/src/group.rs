@@ -38,11 +38,13 @@ struct Batch<'a> {
 
 impl<'a> Group<'a> {
     /// An empty group.
+    #[inline]
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Adds `call` on `communicator`, if it is valid.
+    #[inline]
     pub fn add(&mut self, communicator: &'a Communicator, call: Call<'a>) -> Result<()> {
         let Some(request) = communicator.admit(&call)? else { return Ok(()) };
         communicator.log(&request);
@@ -53,7 +55,7 @@ impl<'a> Group<'a> {
             .unwrap_or_else(|| {
                 self.batches.push(Batch {
                     communicator,
-                    requests: Vec::new(),
+                    requests: Vec::with_capacity(4),
                     first_collective: usize::MAX,
                 });
                 self.batches.len() - 1
@@ -70,6 +72,7 @@ impl<'a> Group<'a> {
     /// Queues the calls for GPUs, and then runs those on host memory.
     ///
     /// If a call fails once it has started, the communicators whose calls it cut short fail too.
+    #[inline]
     pub fn run(mut self) -> Result<()> {
         // Sends differ between ranks, so they must not affect the order of the collectives.
         self.batches.sort_by_key(|batch| batch.first_collective);
@@ -77,6 +80,10 @@ impl<'a> Group<'a> {
             batch.requests.sort_by_key(Request::is_transfer);
             self_copies(&batch.requests, batch.communicator.rank())?;
             batch.communicator.check()?;
+        }
+        if let [Batch { communicator, requests, .. }] = &self.batches[..] {
+            // SAFETY: the requests are valid, and the calls' borrows last as long as the group.
+            return unsafe { communicator.executor.run(requests) };
         }
         let on_gpus = self.batches.iter().filter_map(|batch| match &*batch.communicator.executor {
             Executor::Cuda(executor) => Some((&**executor, &batch.requests[..])),

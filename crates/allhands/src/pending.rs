@@ -35,7 +35,7 @@ impl<T: Send + Sync + 'static> Pending<T> {
 
 impl<T> Pending<T> {
     /// The outcome, if there is one yet.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self) -> Option<Result<&T>> {
         self.outcome.get().map(|outcome| outcome.as_ref().map_err(Error::clone))
     }

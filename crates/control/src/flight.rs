@@ -62,7 +62,7 @@ impl Flights {
     }
 
     /// Returns the number of collectives so far.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, signature: Signature) -> u64 {
         // Release: whoever sees a count sees its entry, and whoever sees an entry that replaces an
         // old one sees the count before it.

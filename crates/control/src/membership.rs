@@ -103,13 +103,18 @@ impl Membership {
     }
 
     /// Fails if this rank was aborted or revoked, or any rank has raised a fault.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
-        match self.watch.fault.get() {
-            None if self.is_aborted() => Err(Error::aborted()),
-            None => Ok(()),
-            Some(fault) => Err(fault.clone()),
+        if self.watch.fault.get().is_none() && !self.is_aborted() {
+            Ok(())
+        } else {
+            Err(self.failure())
         }
+    }
+
+    #[cold]
+    fn failure(&self) -> Error {
+        self.watch.fault.get().cloned().unwrap_or_else(Error::aborted)
     }
 
     /// Whether this rank was aborted.

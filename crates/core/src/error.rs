@@ -105,27 +105,33 @@ impl Error {
         }))
     }
 
+    #[cold]
     pub fn invalid_argument(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
+    #[cold]
     pub fn invalid_usage(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidUsage, message)
     }
 
+    #[cold]
     pub fn unsupported(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unsupported, message)
     }
 
+    #[cold]
     pub fn internal(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Internal, message)
     }
 
+    #[cold]
     pub fn aborted() -> Self {
         Self::new(ErrorKind::Aborted, "the communicator was aborted")
     }
 
     /// A failure of the operating system while trying to do `action`.
+    #[cold]
     pub fn system(action: impl fmt::Display, error: impl Into<io::Error>) -> Self {
         const ENFILE: i32 = 23;
         const EMFILE: i32 = 24;

@@ -93,8 +93,18 @@ impl Request {
     }
 
     /// Checks what can be checked of the arguments without touching the buffers.
-    #[inline]
+    #[inline(always)]
     pub fn validate(&self, rank: usize, ranks: usize) -> Result<()> {
+        let is_plain = self.root < ranks
+            && self.count <= Signature::MAX_COUNT
+            && !matches!(self.op, ReduceOp::PreMulSum(_))
+            && (self.input != 0 || self.kind == Kind::Receive)
+            && (self.output != 0 || self.kind == Kind::Send);
+        if is_plain { Ok(()) } else { self.examine(rank, ranks) }
+    }
+
+    #[cold]
+    fn examine(self, rank: usize, ranks: usize) -> Result<()> {
         let role = if self.is_transfer() { "peer" } else { "root" };
         if self.root >= ranks {
             let (root, last) = (self.root as isize, ranks - 1);
@@ -130,6 +140,7 @@ pub fn self_copies(requests: &[Request], rank: usize) -> Result<Vec<(usize, usiz
     if has_any { match_self_transfers(requests, rank) } else { Ok(Vec::new()) }
 }
 
+#[cold]
 fn match_self_transfers(requests: &[Request], rank: usize) -> Result<Vec<(usize, usize, usize)>> {
     let own = |kind| requests.iter().filter(move |each| each.kind == kind && each.root == rank);
     let (mut sends, mut receives, mut copies) = (own(Kind::Send), own(Kind::Receive), Vec::new());

@@ -49,7 +49,7 @@ impl Signature {
     pub const MAX_RANKS: usize = ROOT.max() + 1;
 
     /// The signature of `request`.
-    #[inline]
+    #[inline(always)]
     pub fn of(request: &Request) -> Self {
         let op = match request.op {
             ReduceOp::Sum => None,

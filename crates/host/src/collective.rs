@@ -51,7 +51,7 @@ impl Plans {
     }
 
     #[inline]
-    fn is_tuned(&self, algorithm: Algorithm) -> bool {
+    pub(crate) fn is_tuned(&self, algorithm: Algorithm) -> bool {
         algorithm.is_flat() && !self.interpret_all
     }
 }
@@ -101,6 +101,11 @@ impl<'a> Collective<'a> {
             Stage::Greeting
         };
         Ok(Self { call, staged: choice.staged, is_open: offer.is_some(), stage })
+    }
+
+    /// Takes over a one-shot that offered nothing.
+    pub(crate) fn of_one_shot(call: Call<'a>, flat: Flat) -> Self {
+        Self { call, staged: Algorithm::OneShot, is_open: false, stage: Stage::Flat(flat) }
     }
 
     #[inline]

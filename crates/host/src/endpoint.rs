@@ -53,7 +53,7 @@ impl Operands {
 
     /// # Safety
     /// As for an [`arithmetic::Kernel`].
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn reduce(
         &self,
         call: &Call<'_>,
@@ -91,13 +91,13 @@ impl Endpoint {
         self.board.slots().slot(self.board.next_slot())
     }
 
-    /// `peer`'s slot, once the round has been [heard](Self::hear).
+    /// `peer`'s slot, to be read once the round has been [heard](Self::hear).
     #[inline]
     pub(crate) fn slot_of(&self, peer: usize) -> Slot {
         self.board.slots().slot(self.board.slot_of(peer))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&mut self, call: &Call<'_>, is_offer: bool) {
         let header =
             Header { signature: call.signature.0, factor: call.factor, tag: is_offer.into() };
@@ -106,9 +106,23 @@ impl Endpoint {
         self.board.post();
     }
 
+    /// Runs the operands, which have a source for each rank, to a finished result.
+    ///
+    /// # Safety
+    /// As for an [`arithmetic::Kernel`].
+    #[inline(always)]
+    pub(crate) unsafe fn reduce_round(&mut self, call: &Call<'_>, bytes: usize) {
+        if call.fold == Fold::ScaledSum {
+            let sources = self.operands.sources.iter_mut();
+            sources.zip(&self.factors).for_each(|(source, factor)| source.factor = *factor);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.operands.reduce(call, bytes, 0, self.ranks) }
+    }
+
     /// Once all peers have posted, checks that they are in the same call, and returns how many
     /// of them made an offer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn hear(&mut self, call: &Call<'_>) -> Result<Option<usize>> {
         if self.board.missing().is_some() {
             return Ok(None);
@@ -135,5 +149,5 @@ impl Endpoint {
 /// The other ranks, starting after `rank` so that they do not all pick the same one first.
 #[inline]
 pub(crate) fn peers(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
-    (rank + 1..ranks).chain(0..rank)
+    (rank + 1..rank + ranks).map(move |peer| if peer < ranks { peer } else { peer - ranks })
 }

@@ -5,7 +5,7 @@ use allhands_core::{Party, Result};
 use allhands_plan::{Algorithm, slice_bytes};
 
 use crate::Progress;
-use crate::arithmetic::{self, Source, Target};
+use crate::arithmetic::{Copying, Source, Target, cache};
 use crate::endpoint::{Call, Endpoint, peers};
 
 /// What this rank is waiting to hear.
@@ -20,6 +20,7 @@ enum Awaiting {
 }
 
 /// A collective under way. Making one posts its first round.
+#[derive(Clone, Copy)]
 pub(crate) struct Flat {
     awaiting: Awaiting,
     /// The bytes of a block (one-shot) or a slice (two-shot) in all, in a round, and done so far.
@@ -37,7 +38,7 @@ fn position(receiver: usize, sender: usize) -> usize {
 impl Flat {
     /// # Safety
     /// The call's buffers must stay valid, and untouched by others, until the collective is over.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn start(algorithm: Algorithm, call: &Call<'_>, end: &mut Endpoint) -> Self {
         let (awaiting, length) = match algorithm {
             Algorithm::TwoShot => (Awaiting::Shares, slice_bytes(call.bytes, end.ranks)),
@@ -48,36 +49,74 @@ impl Flat {
         if parts * length > capacity {
             flat.tile = capacity / parts / 128 * 128;
         }
-        flat.post_input(call, end);
+        flat.post_input(None, call, end);
         flat
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self, call: &Call<'_>, end: &mut Endpoint) -> Result<Progress> {
         let Some(offers) = end.hear(call)? else { return Ok(Progress::Blocked) };
-        match self.awaiting {
+        if offers > 0 {
             // Peers that made offers have ignored the first round, so it is posted again.
-            _ if offers > 0 => {}
-            Awaiting::Inputs => {
-                self.combine_inputs(call, end);
-                self.offset += self.tile;
-            }
-            Awaiting::Shares => {
-                self.reduce_own_slice(call, end);
-                self.awaiting = Awaiting::Results;
-                return Ok(Progress::Advanced);
-            }
-            Awaiting::Results => {
-                self.collect_results(call, end);
-                self.awaiting = Awaiting::Shares;
-                self.offset += self.tile;
+            self.repost(call, end);
+            return Ok(Progress::Advanced);
+        }
+        self.fetch_round(call, end);
+        if let Awaiting::Shares = self.awaiting {
+            self.reduce_own_slice(call, end);
+            self.awaiting = Awaiting::Results;
+            return Ok(Progress::Advanced);
+        }
+        if self.reduces_inputs(call, end) {
+            // SAFETY: the round has been heard, and `start`'s caller vouched for the buffers.
+            unsafe { end.reduce_round(call, self.pitch()) };
+        }
+        if self.offset + self.tile < self.length {
+            self.next_round(call, end);
+            return Ok(Progress::Advanced);
+        }
+        for peer in peers(end.rank, end.ranks) {
+            // SAFETY: the round has been heard, and `start`'s caller vouched for the buffers.
+            unsafe { self.incoming(peer, call, end).run() };
+        }
+        Ok(Progress::Done)
+    }
+
+    #[cold]
+    fn repost(self, call: &Call<'_>, end: &mut Endpoint) {
+        self.post_input(None, call, end);
+    }
+
+    #[inline(never)]
+    fn next_round(&mut self, call: &Call<'_>, end: &mut Endpoint) {
+        let heard = *self;
+        self.offset += self.tile;
+        if self.is_sliced() {
+            self.awaiting = Awaiting::Shares;
+        }
+        self.post_input(Some(heard), call, end);
+    }
+
+    /// Sends for the lines that this rank is about to read, and for those that it will write next,
+    /// which the round has freed. Between two ranks they are the same.
+    #[inline(always)]
+    fn fetch_round(&self, call: &Call<'_>, end: &Endpoint) {
+        let (pitch, pattern, root) = (self.pitch(), call.pattern, call.request.root);
+        let bytes = self.parts(call, end) * pitch;
+        if pattern.senders.includes(end.rank, root) {
+            let slot = end.next_slot();
+            cache::claim(slot.address(), slot.payload(bytes) + bytes - slot.address());
+        }
+        if end.ranks > 2 && pattern.receivers.includes(end.rank, root) {
+            for peer in peers(end.rank, end.ranks).filter(|&it| pattern.senders.includes(it, root))
+            {
+                let address = match self.awaiting {
+                    Awaiting::Results => end.slot_of(peer).payload(pitch),
+                    _ => self.tile_from(peer, 0, call, end),
+                };
+                cache::fetch(address, pitch);
             }
         }
-        if self.offset >= self.length {
-            return Ok(Progress::Done);
-        }
-        self.post_input(call, end);
-        Ok(Progress::Advanced)
     }
 
     /// The tiles in a post of input.
@@ -104,39 +143,79 @@ impl Flat {
         (start, self.pitch().min(call.bytes - start))
     }
 
-    #[inline]
-    fn post_input(&self, call: &Call<'_>, end: &mut Endpoint) {
-        let (pattern, pitch, rank, root) =
-            (call.pattern, self.pitch(), end.rank, call.request.root);
-        let sends = pattern.senders.includes(rank, root);
-        let payload = end.next_slot().payload(self.parts(call, end) * pitch);
-        let place = |peer| Target::cached(payload + position(peer, rank) * pitch);
+    /// Posts this round's input, and on the way takes what is left of the round just `heard`.
+    #[inline(always)]
+    fn post_input(&self, heard: Option<Self>, call: &Call<'_>, end: &mut Endpoint) {
+        let (pattern, rank, root) = (call.pattern, end.rank, call.request.root);
         // SAFETY: the slot is this rank's and holds all parts, and `start`'s caller vouched for
-        // the buffers.
+        // the buffers. If the slot is also the one that was heard, each byte is read first.
         unsafe {
-            if self.is_sliced() {
-                for peer in peers(rank, end.ranks) {
-                    let (start, bytes) = self.tile_of(peer, call);
-                    arithmetic::copy(call.input(0, start), place(peer), bytes);
-                }
-            } else if sends && pattern.split {
-                for peer in peers(rank, end.ranks) {
-                    arithmetic::copy(call.input(peer, self.offset), place(peer), pitch);
-                }
-            } else if sends && (rank != root || pattern.receivers == Party::All) {
-                arithmetic::copy(call.input(0, self.offset), Target::cached(payload), pitch);
+            for peer in peers(rank, end.ranks) {
+                let incoming = heard.map(|heard| heard.incoming(peer, call, end));
+                incoming.unwrap_or_default().run_before(self.outgoing(peer, call, end));
             }
             end.post(call, false);
-            // A rank's own block is copied while its post travels.
-            if sends && !pattern.reduces() && pattern.receivers.includes(rank, root) {
+            // While the post travels, a rank copies its own block or gets its reduction ready.
+            if !pattern.reduces()
+                && pattern.senders.includes(rank, root)
+                && pattern.receivers.includes(rank, root)
+            {
+                let source = call.input(pattern.block_for(rank), self.offset);
                 let target = call.output(pattern.block_from(rank), self.offset);
-                arithmetic::copy(call.input(pattern.block_for(rank), self.offset), target, pitch);
+                Copying { source, target, bytes: self.pitch() }.run();
             }
+        }
+        if self.reduces_inputs(call, end) {
+            let own = call.input(pattern.block_for(rank), self.offset);
+            self.gather_sources(own, call, end);
+            end.operands.targets.push(call.output(0, self.offset));
+        }
+    }
+
+    /// Whether hearing this round lets one-shot's reduction run.
+    #[inline(always)]
+    fn reduces_inputs(&self, call: &Call<'_>, end: &Endpoint) -> bool {
+        !self.is_sliced()
+            && call.pattern.reduces()
+            && call.pattern.receivers.includes(end.rank, call.request.root)
+    }
+
+    /// Puts this round's input for `peer` into the post. What is for all goes in with the first part.
+    #[inline(always)]
+    fn outgoing(&self, peer: usize, call: &Call<'_>, end: &Endpoint) -> Copying {
+        let (pattern, pitch, rank, root) =
+            (call.pattern, self.pitch(), end.rank, call.request.root);
+        let (part, parts) = (position(peer, rank), self.parts(call, end));
+        let is_kept = !self.is_sliced() && rank == root && pattern.receivers == Party::Root;
+        if part >= parts || is_kept || !pattern.senders.includes(rank, root) {
+            return Copying::default();
+        }
+        let (start, bytes) =
+            if self.is_sliced() { self.tile_of(peer, call) } else { (self.offset, pitch) };
+        let target = Target::cached(end.next_slot().payload(parts * pitch) + part * pitch);
+        Copying { source: call.input(pattern.block_for(peer), start), target, bytes }
+    }
+
+    /// Takes what `peer` has posted for this rank's output as it is, once the round has been heard.
+    #[inline(always)]
+    fn incoming(&self, peer: usize, call: &Call<'_>, end: &Endpoint) -> Copying {
+        let (pattern, root) = (call.pattern, call.request.root);
+        if !pattern.receivers.includes(end.rank, root) {
+            Copying::default()
+        } else if self.is_sliced() {
+            let (start, bytes) = self.tile_of(peer, call);
+            let source = end.slot_of(peer).payload(self.pitch());
+            Copying { source, target: call.output(0, start), bytes }
+        } else if !pattern.reduces() && pattern.senders.includes(peer, root) {
+            let target = call.output(pattern.block_from(peer), self.offset);
+            Copying { source: self.tile_from(peer, 0, call, end), target, bytes: self.pitch() }
+        } else {
+            Copying::default()
         }
     }
 
     /// The address of the tile of input that `sender` has for this rank; `own` if that is itself.
-    #[inline]
+    #[inline(always)]
     fn tile_from(&self, sender: usize, own: usize, call: &Call<'_>, end: &Endpoint) -> usize {
         if sender == end.rank {
             return own;
@@ -146,39 +225,18 @@ impl Flat {
         end.slot_of(sender).payload(parts * pitch) + part * pitch
     }
 
-    #[inline]
+    #[inline(always)]
     fn gather_sources(&self, own: usize, call: &Call<'_>, end: &mut Endpoint) {
-        end.operands.clear();
+        end.operands.targets.clear();
+        end.operands.sources.resize(end.ranks, Source::default());
         for sender in 0..end.ranks {
-            let source = Source {
-                address: self.tile_from(sender, own, call, end),
-                factor: end.factors[sender],
-            };
-            end.operands.sources.push(source);
-        }
-    }
-
-    #[inline]
-    fn combine_inputs(&self, call: &Call<'_>, end: &mut Endpoint) {
-        let (pattern, rank, root) = (call.pattern, end.rank, call.request.root);
-        if !pattern.receivers.includes(rank, root) {
-            return;
-        }
-        if pattern.reduces() {
-            self.gather_sources(call.input(pattern.block_for(rank), self.offset), call, end);
-            end.operands.targets.push(call.output(0, self.offset));
-            // SAFETY: the round has been heard, and `start`'s caller vouched for the buffers.
-            return unsafe { end.operands.reduce(call, self.pitch(), 0, end.ranks) };
-        }
-        for sender in peers(rank, end.ranks).filter(|&peer| pattern.senders.includes(peer, root)) {
-            let target = call.output(pattern.block_from(sender), self.offset);
-            // SAFETY: as above.
-            unsafe { arithmetic::copy(self.tile_from(sender, 0, call, end), target, self.pitch()) };
+            end.operands.sources[sender].address = self.tile_from(sender, own, call, end);
         }
     }
 
     /// Between two ranks the result overwrites the peer's share, in cache lines just fetched.
-    fn reduce_own_slice(&self, call: &Call<'_>, end: &mut Endpoint) {
+    #[inline(never)]
+    fn reduce_own_slice(self, call: &Call<'_>, end: &mut Endpoint) {
         let (start, bytes) = self.tile_of(end.rank, call);
         self.gather_sources(call.input(0, start), call, end);
         let result = Target::cached(end.next_slot().payload(self.pitch()));
@@ -186,24 +244,8 @@ impl Flat {
         if call.pattern.receivers.includes(end.rank, call.request.root) {
             end.operands.targets.push(call.output(0, start));
         }
-        // SAFETY: as in `combine_inputs`. If the next slot is a source, it is at the same address.
-        unsafe { end.operands.reduce(call, bytes, 0, end.ranks) };
+        // SAFETY: as in `poll`. If the next slot is a source, it is at the same address.
+        unsafe { end.reduce_round(call, bytes) };
         end.post(call, false);
-    }
-
-    fn collect_results(&self, call: &Call<'_>, end: &Endpoint) {
-        if call.pattern.receivers.includes(end.rank, call.request.root) {
-            for peer in peers(end.rank, end.ranks) {
-                let (start, bytes) = self.tile_of(peer, call);
-                // SAFETY: as in `combine_inputs`.
-                unsafe {
-                    arithmetic::copy(
-                        end.slot_of(peer).payload(self.pitch()),
-                        call.output(0, start),
-                        bytes,
-                    )
-                };
-            }
-        }
     }
 }

@@ -4,7 +4,7 @@ use allhands_control::Machines;
 use allhands_net::Geometry;
 use allhands_plan::{Cluster, Crossovers, LANES, LINK_DEPTH, Profile};
 use allhands_sys::Mapping;
-use allhands_transport::{Board, Lease, Receiver, Region, Sender, Slots};
+use allhands_transport::{Board, Duplex, Lease, Region, Slots};
 
 use crate::links::Lane;
 
@@ -25,12 +25,6 @@ pub(crate) struct Layout {
     pub(crate) network: usize,
     /// The size of an output from which it is written past the caches.
     pub(crate) streams_from: usize,
-}
-
-/// One rank's ends of the links to and from one peer.
-pub(crate) struct Duplex<const DEPTH: usize> {
-    pub(crate) sender: Sender<Slots, DEPTH>,
-    pub(crate) receiver: Receiver<Slots, DEPTH>,
 }
 
 /// One rank's ends of everything.
@@ -120,18 +114,9 @@ impl Layout {
         capacity: usize,
         rank: usize,
     ) -> Vec<Duplex<DEPTH>> {
-        let (mut senders, mut receivers) = (Vec::new(), Vec::new());
-        for from in 0..self.ranks {
-            for to in 0..self.ranks {
-                let slots = region.take(DEPTH, capacity);
-                senders.extend((from == rank).then(|| Sender::new(slots.clone())));
-                receivers.extend((to == rank).then(|| Receiver::new(slots)));
-            }
-        }
-        senders
-            .into_iter()
-            .zip(receivers)
-            .map(|(sender, receiver)| Duplex { sender, receiver })
-            .collect()
+        let pairs = 0..self.ranks * self.ranks;
+        let all: Vec<_> = pairs.map(|_| region.take(DEPTH, capacity)).collect();
+        let link = |from: usize, to: usize| all[from * self.ranks + to].clone();
+        (0..self.ranks).map(|peer| Duplex::new(link(rank, peer), link(peer, rank))).collect()
     }
 }

@@ -4,6 +4,7 @@
 
 mod allocation;
 mod arithmetic;
+mod batch;
 mod collective;
 mod endpoint;
 mod executor;
@@ -16,7 +17,8 @@ mod transfers;
 
 pub use allocation::Allocation;
 pub use arithmetic::instruction_set;
-pub use executor::{Executor, run_group};
+pub use batch::run_group;
+pub use executor::Executor;
 pub use layout::profile;
 
 /// What came of polling a state machine.

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use allhands_control::Membership;
 use allhands_core::Result;
 use allhands_net::{Label, Network, Peer};
-use allhands_transport::Header;
+use allhands_transport::{Duplex, Header};
 
 use crate::Progress;
-use crate::layout::Duplex;
 
 /// What the links of all lanes share.
 pub(crate) struct Reach {
@@ -71,7 +70,7 @@ impl Reach {
     }
 
     /// What `look` finds, or `None`; or an error if it never will, because `rank` is gone.
-    #[inline]
+    #[inline(always)]
     fn look_nearby<T>(&self, rank: usize, look: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
         // Asked first: whatever a peer sent before it went is there by the time we look.
         let is_gone = self.is_suspicious && self.membership.is_gone(rank);
@@ -81,6 +80,17 @@ impl Reach {
         }
     }
 
+    fn publish(&mut self, rank: usize, channel: usize, label: Label, bytes: usize) {
+        let mut link = self.peer(rank).link();
+        link.publish(channel, label, bytes);
+        let is_flushed = link.is_flushed();
+        drop(link);
+        if !is_flushed && !self.unflushed.contains(&rank) {
+            self.unflushed.push(rank);
+        }
+    }
+
+    #[inline(never)]
     fn look_afar<T>(
         &self,
         rank: usize,
@@ -112,13 +122,13 @@ impl<const DEPTH: usize> Lane<DEPTH> {
         Self { local, channel }
     }
 
-    #[inline]
+    #[inline(always)]
     fn local(&mut self, reach: &Reach, rank: usize) -> Option<&mut Duplex<DEPTH>> {
         Some(&mut self.local[reach.membership.machines().local_index(rank)?])
     }
 
     /// Where to write the next message to `rank`, of `bytes`, if there is room.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn vacant(
         &mut self,
         reach: &Reach,
@@ -127,9 +137,11 @@ impl<const DEPTH: usize> Lane<DEPTH> {
     ) -> Result<Option<usize>> {
         let channel = self.channel;
         match self.local(reach, rank) {
-            Some(Duplex { sender, .. }) => reach.look_nearby(rank, || {
-                sender.vacant().map(|index| sender.slots().slot(index).payload(bytes))
-            }),
+            Some(duplex) => reach.look_nearby(
+                rank,
+                #[inline(always)]
+                || Some(duplex.vacant(bytes)?.1),
+            ),
             None => {
                 let outbox = reach.peer(rank).boxes().outbox.address();
                 reach.look_afar(rank, |link| Some(outbox + link.vacant(channel)?))
@@ -138,27 +150,34 @@ impl<const DEPTH: usize> Lane<DEPTH> {
     }
 
     /// Sends the [`vacant`](Self::vacant) slot.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn publish(&mut self, reach: &mut Reach, rank: usize, label: Label, bytes: usize) {
-        if let Some(Duplex { sender, .. }) = self.local(reach, rank) {
-            let index = sender.vacant().expect("the slot is vacant");
-            let Label { signature, factor, number: tag } = label;
-            // SAFETY: the link gives this rank the slot.
-            unsafe { sender.slots().slot(index).set_header(Header { signature, factor, tag }) };
-            return sender.publish();
-        }
-        let mut link = reach.peer(rank).link();
-        link.publish(self.channel, label, bytes);
-        let is_flushed = link.is_flushed();
-        drop(link);
-        if !is_flushed && !reach.unflushed.contains(&rank) {
-            reach.unflushed.push(rank);
-        }
+        let Some(duplex) = self.local(reach, rank) else {
+            return reach.publish(rank, self.channel, label, bytes);
+        };
+        let (slot, _) = duplex.vacant(0).expect("the slot is vacant");
+        let Label { signature, factor, number: tag } = label;
+        // SAFETY: the link gives this rank the slot.
+        unsafe { slot.set_header(Header { signature, factor, tag }) };
+        duplex.publish();
+    }
+
+    /// Whether `rank` is on this machine, has taken every message, and has sent none that waits.
+    #[inline]
+    pub(crate) fn is_unanswered(&mut self, reach: &Reach, rank: usize) -> bool {
+        self.local(reach, rank)
+            .is_some_and(|duplex| duplex.is_drained() && duplex.arrived(0).is_none())
+    }
+
+    /// See [`Duplex::trade`].
+    #[inline]
+    pub(crate) fn trade(&mut self, reach: &Reach, rank: usize) -> bool {
+        self.local(reach, rank).is_some_and(Duplex::trade)
     }
 
     /// Where the next message from `rank`, of `bytes`, lies and what its factor is, if it has come.
     /// It fails if the message is not from the call that `own` describes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn arrived(
         &mut self,
         reach: &Reach,
@@ -168,12 +187,16 @@ impl<const DEPTH: usize> Lane<DEPTH> {
     ) -> Result<Option<(usize, u64)>> {
         let channel = self.channel;
         let arrived = match self.local(reach, rank) {
-            Some(Duplex { receiver, .. }) => reach.look_nearby(rank, || {
-                let slot = receiver.slots().slot(receiver.arrived()?);
-                // SAFETY: the link gives this rank the slot.
-                let Header { signature, factor, tag: number } = unsafe { slot.header() };
-                Some((slot.payload(bytes), Label { signature, factor, number }))
-            }),
+            Some(duplex) => reach.look_nearby(
+                rank,
+                #[inline(always)]
+                || {
+                    let (slot, payload) = duplex.arrived(bytes)?;
+                    // SAFETY: the link gives this rank the slot.
+                    let Header { signature, factor, tag: number } = unsafe { slot.header() };
+                    Some((payload, Label { signature, factor, number }))
+                },
+            ),
             None => {
                 let inbox = reach.peer(rank).boxes().inbox.address();
                 reach.look_afar(rank, |link| {
@@ -186,10 +209,10 @@ impl<const DEPTH: usize> Lane<DEPTH> {
     }
 
     /// Hands the [`arrived`](Self::arrived) slot back.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn release(&mut self, reach: &Reach, rank: usize) {
         match self.local(reach, rank) {
-            Some(Duplex { receiver, .. }) => receiver.release(),
+            Some(duplex) => duplex.release(),
             None => reach.peer(rank).link().release(self.channel),
         }
     }

@@ -7,110 +7,209 @@ use allhands_core::{Kind, Request, Result, Signature};
 use allhands_net::Label;
 
 use crate::Progress;
-use crate::arithmetic::{self, Target};
+use crate::arithmetic::{Copying, Target};
 use crate::layout::{Layout, TRANSFER_DEPTH};
 use crate::links::{Lane, Reach};
 
 /// Messages are cut finer than a slot until they fill the link, so that both ends work at once; but
 /// not finer than this, in shared memory and where each tile costs a system call.
-const SMALLEST_TILE: usize = 8 << 10;
+const SMALLEST_TILE: usize = 16 << 10;
 const SMALLEST_NETWORK_TILE: usize = 64 << 10;
 
+/// From this size a tile's buffer is worth [trading](allhands_transport::Duplex::trade).
+const TRADES_FROM: usize = 2 << 10;
+
+#[derive(Clone, Copy)]
 struct Transfer {
-    label: Label,
+    signature: u64,
     address: usize,
     bytes: usize,
     tile: usize,
     done: usize,
+    /// For a send: whether it waits for each tile from its peer, to answer in the same buffer.
+    answers: bool,
+}
+
+impl Transfer {
+    #[inline]
+    fn label(&self) -> Label {
+        Label { signature: self.signature, ..Label::default() }
+    }
+
+    /// The address and the length of the next tile.
+    #[inline]
+    fn next_tile(&self) -> (usize, usize) {
+        (self.address + self.done, self.tile.min(self.bytes - self.done))
+    }
+}
+
+#[derive(Default)]
+struct Queue(VecDeque<Transfer>);
+
+impl Queue {
+    /// An empty transfer is one empty tile, so that it too needs its match.
+    #[inline]
+    fn count_tile(&mut self, bytes: usize) {
+        let transfer = &mut self.0[0];
+        transfer.done += bytes;
+        if transfer.done == transfer.bytes {
+            self.0.pop_front();
+        }
+    }
+}
+
+/// What is under way with one peer.
+#[derive(Default)]
+struct Traffic {
+    sends: Queue,
+    receives: Queue,
 }
 
 pub(crate) struct Transfers {
     layout: Layout,
     lane: Lane<TRANSFER_DEPTH>,
-    /// The sends to peer `p` at `2 * p`, and the receives from it next.
-    queues: Vec<VecDeque<Transfer>>,
-    /// The queues that are not empty.
+    /// By rank.
+    traffic: Vec<Traffic>,
+    /// The ranks with any.
     busy: Vec<usize>,
 }
 
 impl Transfers {
     pub(crate) fn new(ranks: usize, lane: Lane<TRANSFER_DEPTH>, layout: Layout) -> Self {
-        let queues = (0..2 * ranks).map(|_| VecDeque::new()).collect();
-        Self { layout, lane, queues, busy: Vec::new() }
+        let traffic = (0..ranks).map(|_| Traffic::default()).collect();
+        Self { layout, lane, traffic, busy: Vec::new() }
     }
 
     /// # Safety
     /// The buffer must stay valid, and untouched by others, until `poll` is done or never called again.
+    #[inline(always)]
     pub(crate) unsafe fn add(&mut self, request: &Request, membership: &Membership) {
-        let receives = request.kind == Kind::Receive;
-        let (queue, bytes) = (2 * request.root + usize::from(receives), request.block_bytes());
-        let (smallest, capacity) = match membership.machines().is_local(request.root) {
+        let (traffic, bytes) = (&mut self.traffic[request.root], request.block_bytes());
+        let is_local = membership.machines().is_local(request.root);
+        let (smallest, capacity) = match is_local {
             true => (SMALLEST_TILE, self.layout.transfer),
             false => (SMALLEST_NETWORK_TILE, self.layout.network),
         };
-        if self.queues[queue].is_empty() {
-            self.busy.push(queue);
+        if traffic.is_idle() {
+            self.busy.push(request.root);
         }
-        let signature = Signature::of_transfer(request, membership.rank()).0;
-        self.queues[queue].push_back(Transfer {
-            label: Label { signature, ..Label::default() },
-            address: if receives { request.output } else { request.input },
+        let (queue, address) = match request.kind {
+            Kind::Receive => (&mut traffic.receives, request.output),
+            _ => (&mut traffic.sends, request.input),
+        };
+        queue.0.push_back(Transfer {
+            signature: Signature::of_transfer(request, membership.rank()).0,
+            address,
             bytes,
             tile: (bytes / TRANSFER_DEPTH).next_multiple_of(128).max(smallest).min(capacity),
             done: 0,
+            answers: is_local,
         });
     }
 
     /// Moves a tile of each queue that can.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self, reach: &mut Reach) -> Result<Progress> {
-        if self.busy.is_empty() {
-            return Ok(Progress::Done);
-        }
+        let (mut progress, mut index) = (Progress::Done, 0);
         let mut advanced = false;
-        for index in 0..self.busy.len() {
-            advanced |= self.advance(self.busy[index], reach)?;
+        while let Some(&peer) = self.busy.get(index) {
+            let traffic = &mut self.traffic[peer];
+            advanced |= traffic.send(peer, &mut self.lane, reach)?;
+            advanced |= traffic.receive(peer, &mut self.lane, reach, self.layout.streams_from)?;
+            if traffic.is_idle() {
+                self.busy.swap_remove(index);
+            } else {
+                (progress, index) = (Progress::Blocked, index + 1);
+            }
         }
-        self.busy.retain(|&queue| !self.queues[queue].is_empty());
-        Ok(match advanced {
-            _ if self.busy.is_empty() => Progress::Done,
-            true => Progress::Advanced,
-            false => Progress::Blocked,
-        })
+        Ok(if advanced && progress == Progress::Blocked { Progress::Advanced } else { progress })
     }
 
     /// The first unfinished transfer of each queue, as `rank` called it.
     pub(crate) fn heads(&self, rank: usize) -> impl Iterator<Item = Signature> {
-        let head = move |&queue: &usize| {
-            Signature(self.queues[queue][0].label.signature).seen_by(rank, queue / 2)
-        };
-        self.busy.iter().map(head)
+        self.busy.iter().flat_map(move |&peer| {
+            let Traffic { sends, receives } = &self.traffic[peer];
+            let heads = [sends, receives].into_iter().filter_map(|queue| queue.0.front());
+            heads.map(move |head| Signature(head.signature).seen_by(rank, peer))
+        })
+    }
+}
+
+impl Traffic {
+    #[inline]
+    fn is_idle(&self) -> bool {
+        self.sends.0.is_empty() && self.receives.0.is_empty()
     }
 
-    /// An empty transfer is one empty message, so that it too needs its match.
-    fn advance(&mut self, queue: usize, reach: &mut Reach) -> Result<bool> {
-        let (peer, receives) = (queue / 2, queue % 2 == 1);
-        let (lane, transfer) = (&mut self.lane, &mut self.queues[queue][0]);
-        let (buffer, bytes) =
-            (transfer.address + transfer.done, transfer.tile.min(transfer.bytes - transfer.done));
-        if receives {
-            let Some((slot, _)) = lane.arrived(reach, peer, &transfer.label, bytes)? else {
+    #[inline(always)]
+    fn send(
+        &mut self,
+        peer: usize,
+        lane: &mut Lane<TRANSFER_DEPTH>,
+        reach: &mut Reach,
+    ) -> Result<bool> {
+        let Some(send) = self.sends.0.front_mut() else { return Ok(false) };
+        if send.answers && self.receives.0.front().is_some_and(|receive| send.done > receive.done) {
+            // A peer that takes all and sends nothing may be waiting for the rest.
+            if !lane.is_unanswered(reach, peer) {
                 return Ok(false);
-            };
-            let streams = transfer.bytes >= self.layout.streams_from;
-            // SAFETY: the link gives this rank the slot, and `add`'s caller vouched for the buffer.
-            unsafe { arithmetic::copy(slot, Target { address: buffer, streams }, bytes) };
-            lane.release(reach, peer);
-        } else {
-            let Some(slot) = lane.vacant(reach, peer, bytes)? else { return Ok(false) };
-            // SAFETY: as above.
-            unsafe { arithmetic::copy(buffer, Target::cached(slot), bytes) };
-            lane.publish(reach, peer, transfer.label, bytes);
+            }
+            send.answers = false;
         }
-        transfer.done += bytes;
-        if transfer.done == transfer.bytes {
-            self.queues[queue].pop_front();
+        // SAFETY: there is nothing to do first.
+        unsafe { self.send_after(Copying::default(), peer, lane, reach) }
+    }
+
+    /// If there is room for the next tile, runs `first` and sends it.
+    ///
+    /// # Safety
+    /// As for [`Copying::run_before`] a copy to the link's vacant slot.
+    #[inline(always)]
+    unsafe fn send_after(
+        &mut self,
+        first: Copying,
+        peer: usize,
+        lane: &mut Lane<TRANSFER_DEPTH>,
+        reach: &mut Reach,
+    ) -> Result<bool> {
+        let send = &self.sends.0[0];
+        let (source, bytes) = send.next_tile();
+        let Some(slot) = lane.vacant(reach, peer, bytes)? else { return Ok(false) };
+        // SAFETY: the link gives this rank the slot, and `add`'s caller vouched for the buffer.
+        unsafe { first.run_before(Copying { source, target: Target::cached(slot), bytes }) };
+        lane.publish(reach, peer, send.label(), bytes);
+        self.sends.count_tile(bytes);
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        peer: usize,
+        lane: &mut Lane<TRANSFER_DEPTH>,
+        reach: &mut Reach,
+        streams_from: usize,
+    ) -> Result<bool> {
+        let Some(receive) = self.receives.0.front() else { return Ok(false) };
+        let (address, bytes) = receive.next_tile();
+        let Some((source, _)) = lane.arrived(reach, peer, &receive.label(), bytes)? else {
+            return Ok(false);
+        };
+        let target = Target { address, streams: receive.bytes >= streams_from };
+        let incoming = Copying { source, target, bytes };
+        let is_traded = bytes >= TRADES_FROM && lane.trade(reach, peer);
+        // SAFETY: the link gives this rank the slot, and `add`'s caller vouched for the buffer.
+        unsafe {
+            if !(is_traded
+                && !self.sends.0.is_empty()
+                && self.send_after(incoming, peer, lane, reach)?)
+            {
+                incoming.run();
+            }
         }
+        // After the answer, so that the peer does not take this tile for unanswered.
+        lane.release(reach, peer);
+        self.receives.count_tile(bytes);
         Ok(true)
     }
 }

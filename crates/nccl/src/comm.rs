@@ -62,7 +62,7 @@ impl Comm {
     }
 
     /// `None` while it is being made; then the communicator, which a split without a colour lacks.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self) -> Option<Result<Option<&Communicator>>> {
         Some(match self.origin.get()? {
             Ok(Origin::Init(pending)) => pending.poll()?.map(Some),
@@ -71,7 +71,7 @@ impl Comm {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ready(&self) -> Result<&Communicator> {
         self.poll().transpose()?.flatten().ok_or_else(|| {
             Error::invalid_argument(
@@ -80,7 +80,7 @@ impl Comm {
     }
 
     /// The communicator, if it can take more work.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&self) -> Result<&Communicator> {
         if self.is_finalized.load(Relaxed) {
             return Err(Error::invalid_argument("the communicator was finalized"));
@@ -166,10 +166,17 @@ impl Comm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn op(&self, code: c_int) -> Result<ReduceOp> {
-        let made = || lock(&self.ops).get(&code).copied().map(ReduceOp::PreMulSum);
-        BUILT_IN_OPS.get(code as usize).copied().or_else(made).ok_or_else(|| unknown_op(code))
+        match BUILT_IN_OPS.get(code as usize) {
+            Some(op) => Ok(*op),
+            None => self.scalar(code).map(ReduceOp::PreMulSum),
+        }
+    }
+
+    #[cold]
+    fn scalar(&self, code: c_int) -> Result<Scalar> {
+        lock(&self.ops).get(&code).copied().ok_or_else(|| unknown_op(code))
     }
 
     pub(crate) fn add_op(&self, scalar: Scalar) -> c_int {

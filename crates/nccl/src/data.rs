@@ -8,7 +8,7 @@ use allhands::{Call, Error, Result, Scalar};
 
 use crate::arguments::{Head, Out, data_type, null};
 use crate::comm::Comm;
-use crate::group::{self, Deferred};
+use crate::group;
 use crate::handles::Handle;
 use crate::outcome::Code;
 
@@ -20,19 +20,19 @@ const SUM: c_int = 0;
 const SCALAR_ON_DEVICE: c_int = 0;
 const SCALAR_ON_HOST: c_int = 1;
 
-#[inline]
+#[inline(always)]
 fn submit(comm: Arc<Comm>, call: Call<'static>) -> Result<Code> {
     let communicator = comm.open()?;
     if !group::is_open() {
         return communicator.run(call).map(|()| Code::Success);
     }
     communicator.validate(&call)?;
-    group::submit([Deferred::Data(comm, call)])
+    group::defer(comm, call)
 }
 
 /// # Safety
 /// As for `Call::raw_collective` and `Call::on_raw_stream`.
-#[inline]
+#[inline(always)]
 unsafe fn collective(
     kind: Collective,
     (input, output): (Input, Output),

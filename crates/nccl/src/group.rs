@@ -12,9 +12,8 @@ use crate::comm::{Comm, Origin};
 use crate::handles::Handle;
 use crate::outcome::Code;
 
-/// What a call leaves for the end of its group.
+/// What a call that moves no data leaves for the end of its group.
 pub(crate) enum Deferred {
-    Data(Arc<Comm>, Call<'static>),
     Make(Making),
     Finalize(Arc<Comm>),
     Destroy(Arc<Comm>, Handle),
@@ -28,8 +27,11 @@ pub(crate) struct Making {
     pub(crate) is_blocking: bool,
 }
 
-#[derive(Default)]
+/// The calls that move data. Each is taken out to run, while its communicator stays borrowed.
+type Calls = Vec<(Arc<Comm>, Option<Call<'static>>)>;
+
 struct Open {
+    calls: Calls,
     deferred: Vec<Deferred>,
     failure: Option<Error>,
 }
@@ -38,7 +40,12 @@ struct Open {
 thread_local! {
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     static OPEN: RefCell<ManuallyDrop<Open>> =
-        const { RefCell::new(ManuallyDrop::new(Open { deferred: Vec::new(), failure: None })) };
+        const { RefCell::new(ManuallyDrop::new(Open::EMPTY)) };
+}
+
+thread_local! {
+    /// The room of the last group, for the next.
+    static SPARE: Cell<Calls> = const { Cell::new(Vec::new()) };
 }
 
 #[inline]
@@ -56,16 +63,29 @@ pub(crate) fn spoil(error: &Error) {
 /// Adds to the open group, or runs as a group of its own.
 pub(crate) fn submit(deferred: impl IntoIterator<Item = Deferred>) -> Result<Code> {
     if !is_open() {
-        return finish(deferred.into_iter().collect());
+        return Open { deferred: deferred.into_iter().collect(), ..Open::EMPTY }.finish();
     }
     OPEN.with_borrow_mut(|open| deferred.into_iter().try_for_each(|next| open.add(next)))?;
     Ok(Code::Success)
 }
 
+/// Adds a call that moves data to the open group.
+#[inline]
+pub(crate) fn defer(comm: Arc<Comm>, call: Call<'static>) -> Result<Code> {
+    OPEN.with_borrow_mut(|open| {
+        open.admit(Some(comm.is_blocking))?;
+        if open.calls.capacity() == 0 {
+            open.calls = SPARE.try_with(Cell::take).unwrap_or_default();
+        }
+        open.calls.push((comm, Some(call)));
+        Ok(Code::Success)
+    })
+}
+
 impl Deferred {
     fn is_blocking(&self) -> Option<bool> {
         match self {
-            Self::Data(comm, _) | Self::Finalize(comm) => Some(comm.is_blocking),
+            Self::Finalize(comm) => Some(comm.is_blocking),
             Self::Make(making) => Some(making.is_blocking),
             Self::Destroy(..) => None,
         }
@@ -77,46 +97,71 @@ impl Deferred {
             Self::Make(making) => making.comm.abort(),
             Self::Destroy(_, handle) => handle.retire(),
             Self::Finalize(comm) => comm.reopen(),
-            Self::Data(..) => {}
         }
     }
 }
 
 impl Open {
-    fn add(&mut self, next: Deferred) -> Result<()> {
-        let earlier = self.deferred.iter().find_map(Deferred::is_blocking);
-        let mixes = earlier.zip(next.is_blocking()).is_some_and(|(earlier, next)| earlier != next);
-        self.deferred.push(next);
-        if mixes {
+    const EMPTY: Self = Self { calls: Vec::new(), deferred: Vec::new(), failure: None };
+
+    #[inline]
+    fn admit(&self, is_blocking: Option<bool>) -> Result<()> {
+        let earlier = self.calls.first().map(|(comm, _)| comm.is_blocking);
+        let earlier = earlier.or_else(|| self.deferred.iter().find_map(Deferred::is_blocking));
+        if earlier.zip(is_blocking).is_some_and(|(earlier, next)| earlier != next) {
             return Err(Error::invalid_argument(
                 "blocking and non-blocking communicators cannot share a group",
             ));
         }
         Ok(())
     }
+
+    /// Keeps `next` even if it fails, so that the group's end undoes it.
+    fn add(&mut self, next: Deferred) -> Result<()> {
+        let admitted = self.admit(next.is_blocking());
+        self.deferred.push(next);
+        admitted
+    }
+
+    #[inline]
+    fn finish(self) -> Result<Code> {
+        let Self { calls, deferred, failure } = self;
+        let makes = deferred.iter().any(|each| matches!(each, Deferred::Make(_)));
+        let moved = match failure {
+            Some(error) => Err(error.within("an earlier call of the group failed")),
+            None if calls.is_empty() => Ok(()),
+            None if makes => {
+                Err(Error::invalid_usage("a group cannot both make communicators and move data"))
+            }
+            None => move_data(calls),
+        };
+        if let Err(error) = moved {
+            deferred.into_iter().for_each(Deferred::cancel);
+            return Err(error);
+        }
+        if deferred.is_empty() { Ok(Code::Success) } else { make_and_end(deferred) }
+    }
 }
 
-fn finish(deferred: Vec<Deferred>) -> Result<Code> {
-    let (mut calls, mut comms, mut makings, mut endings) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+#[inline]
+fn move_data(mut calls: Calls) -> Result<()> {
+    let mut group = Group::new();
+    for (comm, call) in &mut calls {
+        group.add(comm.ready()?, call.take().expect("a call runs once"))?;
+    }
+    let outcome = group.run();
+    calls.clear();
+    let _ = SPARE.try_with(|spare| spare.set(calls));
+    outcome
+}
+
+fn make_and_end(deferred: Vec<Deferred>) -> Result<Code> {
+    let (mut makings, mut endings) = (Vec::new(), Vec::new());
     for each in deferred {
         match each {
-            Deferred::Data(comm, call) => {
-                comms.push(comm);
-                calls.push(call);
-            }
             Deferred::Make(making) => makings.push(making),
             ending => endings.push(ending),
         }
-    }
-    let mut group = Group::new();
-    let added = match calls.is_empty() || makings.is_empty() {
-        true => comms.iter().zip(calls).try_for_each(|(comm, call)| group.add(comm.ready()?, call)),
-        false => Err(Error::invalid_usage("a group cannot both make communicators and move data")),
-    };
-    if let Err(error) = added.and_then(|()| group.run()) {
-        makings.into_iter().map(Deferred::Make).chain(endings).for_each(Deferred::cancel);
-        return Err(error);
     }
     // Every ending runs, whatever came before. The first error is reported, or else any progress.
     endings.into_iter().map(end).fold(make(makings), |all, next| {
@@ -154,16 +199,17 @@ fn end(ending: Deferred) -> Result<Code> {
             handle.retire();
             Ok(Code::Success)
         }
-        Deferred::Data(..) | Deferred::Make(_) => unreachable!("those end nothing"),
+        Deferred::Make(_) => unreachable!("it ends nothing"),
     }
 }
 
 /// Closes one level, and returns the group if that was the outermost.
+#[inline]
 fn close() -> Result<Option<Open>> {
     let depth =
         DEPTH.get().checked_sub(1).ok_or_else(|| Error::invalid_usage("no group is open"))?;
     DEPTH.set(depth);
-    Ok((depth == 0).then(|| OPEN.with_borrow_mut(|open| mem::take(&mut **open))))
+    Ok((depth == 0).then(|| OPEN.with_borrow_mut(|open| mem::replace(&mut **open, Open::EMPTY))))
 }
 
 export! {
@@ -173,14 +219,7 @@ export! {
     }
 
     fn ncclGroupEnd() {
-        match close()? {
-            None => Ok(Code::Success),
-            Some(Open { deferred, failure: None }) => finish(deferred),
-            Some(Open { deferred, failure: Some(error) }) => {
-                deferred.into_iter().for_each(Deferred::cancel);
-                Err(error.within("an earlier call of the group failed"))
-            }
-        }
+        close()?.map_or(Ok(Code::Success), Open::finish)
     }
 
     fn ncclGroupSimulateEnd(_info: *mut c_void) {

@@ -56,7 +56,7 @@ impl Handle {
     }
 
     /// The communicator, which stays alive for the caller even if another thread aborts it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(self) -> Result<Arc<Comm>> {
         let entry = self.slot().map(|slot| slot.0.read().unwrap_or_else(PoisonError::into_inner));
         match entry.as_deref() {

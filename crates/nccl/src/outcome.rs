@@ -1,5 +1,6 @@
 //! Where an error shrinks to a code, and a panic is stopped.
 
+use std::any::Any;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
@@ -36,19 +37,26 @@ impl Code {
 }
 
 /// Runs the body of an exported function.
-#[inline]
+#[inline(always)]
 pub(crate) fn guard(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
-    let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
-        let text = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Err(Error::internal(format!("allhands has a bug: {}", text.unwrap_or("it panicked"))))
-    });
-    outcome.unwrap_or_else(|error| {
-        crate::group::spoil(&error);
-        report(function, &error)
-    })
+    // Only a code leaves the closure, because that fits a register.
+    let run = || body().unwrap_or_else(|error| fail(function, error));
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| fail(function, bug(panic)))
+}
+
+#[cold]
+fn bug(panic: Box<dyn Any + Send>) -> Error {
+    let text = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied());
+    Error::internal(format!("allhands has a bug: {}", text.unwrap_or("it panicked")))
+}
+
+#[cold]
+fn fail(function: &str, error: Error) -> Code {
+    crate::group::spoil(&error);
+    report(function, &error)
 }
 
 /// Logs `error`, keeps it for `ncclGetLastError`, and returns its code.

@@ -19,6 +19,12 @@ impl Label {
     /// Fails unless `theirs`, from `peer`, belongs to the same call as this label of `rank`.
     #[inline]
     pub fn verify(&self, rank: usize, peer: usize, theirs: &Label) -> Result<()> {
+        let is_same = (self.number, self.signature) == (theirs.number, theirs.signature);
+        if is_same { Ok(()) } else { Err(self.difference(rank, peer, *theirs)) }
+    }
+
+    #[cold]
+    fn difference(self, rank: usize, peer: usize, theirs: Label) -> Error {
         let [own, other] = [self, theirs].map(|label| Signature(label.signature));
         if self.number != theirs.number {
             let message = format!(
@@ -32,12 +38,12 @@ impl Label {
                 own: (self.number == number).then_some((rank, own)),
                 theirs: (theirs.number == number).then_some((peer, other)),
             };
-            return Err(Error::invalid_usage(message)
+            return Error::invalid_usage(message)
                 .showing(disagreement)
                 .about(peer)
-                .because(Cause::CollectiveMismatch));
+                .because(Cause::CollectiveMismatch);
         }
-        if own == other { Ok(()) } else { Err(mismatch(self.number, (rank, own), (peer, other))) }
+        mismatch(self.number, (rank, own), (peer, other))
     }
 }
 

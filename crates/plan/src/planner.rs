@@ -83,8 +83,15 @@ impl Planner {
         &self.layout.cluster
     }
 
+    /// Fails if [`choose`](Self::choose) would, which does not depend on the size.
+    #[inline(always)]
+    pub fn admit(&self, collective: Collective, data_type: DataType) -> Result<()> {
+        let is_served = !self.rule(collective, data_type).choices.is_empty();
+        if is_served { Ok(()) } else { Err(nothing_allowed(collective)) }
+    }
+
     /// The choice for a call with blocks of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn choose(
         &self,
         collective: Collective,
@@ -175,7 +182,7 @@ impl Planner {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn rule(&self, collective: Collective, data_type: DataType) -> &Rule {
         &self.rules[collective as usize][usize::from(data_type.is_narrow_float())]
     }

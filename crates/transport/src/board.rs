@@ -63,7 +63,7 @@ impl<F: Flags> Board<F> {
     }
 
     /// A peer that has not posted in this round.
-    #[inline]
+    #[inline(always)]
     pub fn missing(&mut self) -> Option<usize> {
         while self.heard < self.ranks {
             let peer = self.heard;

@@ -6,11 +6,13 @@
 //! This crate is internal. Its interface changes without notice; use the `allhands` crate.
 
 mod board;
+mod duplex;
 mod lease;
 mod link;
 mod slots;
 
 pub use board::Board;
+pub use duplex::Duplex;
 pub use lease::Lease;
 pub use link::{Receiver, Sender};
 pub use slots::{Header, Region, Slot, Slots};

@@ -37,6 +37,14 @@ impl<F: Flags, const DEPTH: usize> Sender<F, DEPTH> {
         (self.sent.wrapping_sub(self.consumed) < DEPTH as u64).then_some(self.sent as usize % DEPTH)
     }
 
+    /// Whether the receiver is done with all messages.
+    #[inline]
+    pub fn is_drained(&mut self) -> bool {
+        // Acquire: as in `vacant`.
+        self.consumed = self.flags.load(DEPTH, Acquire);
+        self.consumed == self.sent
+    }
+
     /// Sends the [`vacant`](Self::vacant) slot.
     #[inline]
     pub fn publish(&mut self) {

@@ -59,7 +59,7 @@ impl Region {
         let start = self.mapping.start() as usize + self.used;
         self.used += Self::bytes_for(slots, capacity);
         assert!(self.used <= self.mapping.bytes());
-        Slots { _mapping: Arc::clone(&self.mapping), start, slots, capacity }
+        Slots { _mapping: Arc::clone(&self.mapping), start, slots, stride: stride(capacity) }
     }
 }
 
@@ -74,28 +74,28 @@ pub struct Slots {
     _mapping: Arc<Mapping>,
     start: usize,
     slots: usize,
-    capacity: usize,
+    stride: usize,
 }
 
 impl Slots {
     /// The most bytes that a slot carries.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.stride - APART
     }
 
     /// Slot `index`.
-    #[inline]
+    #[inline(always)]
     pub fn slot(&self, index: usize) -> Slot {
         assert!(index < self.slots);
-        Slot(self.start + index * stride(self.capacity))
+        Slot(self.start + index * self.stride)
     }
 
-    #[inline]
+    #[inline(always)]
     fn flag(&self, index: usize) -> &AtomicU64 {
         assert!(index <= self.slots);
         // SAFETY: it is aligned and within the mapping, and is only ever accessed atomically.
-        unsafe { AtomicU64::from_ptr((self.start + index * stride(self.capacity)) as *mut u64) }
+        unsafe { AtomicU64::from_ptr((self.start + index * self.stride) as *mut u64) }
     }
 }
 
@@ -116,10 +116,42 @@ impl Flags for Slots {
 pub struct Slot(usize);
 
 impl Slot {
+    /// Whether a payload of `bytes` lies in the first line.
+    #[inline]
+    pub(crate) fn is_inline(bytes: usize) -> bool {
+        bytes <= INLINE
+    }
+
+    /// The name of its buffer in a [`Duplex`](crate::Duplex).
+    #[inline]
+    pub(crate) fn buffer(self) -> usize {
+        self.buffer_name().load(Ordering::Relaxed) as usize
+    }
+
+    /// Relaxed: whatever hands the slot over publishes it.
+    #[inline]
+    pub(crate) fn set_buffer(self, name: usize) {
+        self.buffer_name().store(name as u64, Ordering::Relaxed);
+    }
+
+    /// It has the second line to itself, which both ranks keep cached while they do not trade.
+    #[inline]
+    fn buffer_name(&self) -> &AtomicU64 {
+        // SAFETY: it is aligned and within the slot, and is only ever accessed atomically.
+        unsafe { AtomicU64::from_ptr((self.0 + size_of::<FirstLine>()) as *mut u64) }
+    }
+
+    /// Where its first line lies.
+    #[inline]
+    pub fn address(self) -> usize {
+        self.0
+    }
+
     /// Where a payload of `bytes` lies.
     #[inline]
     pub fn payload(self, bytes: usize) -> usize {
-        self.0 + if bytes <= INLINE { std::mem::offset_of!(FirstLine, inline) } else { APART }
+        self.0
+            + if Self::is_inline(bytes) { std::mem::offset_of!(FirstLine, inline) } else { APART }
     }
 
     /// Reads the header.

@@ -1,14 +1,17 @@
 //! Vector reductions and copies, compiled for several instruction sets and picked at run time.
 
+pub(crate) mod cache;
+mod copy;
 mod isa;
 mod kernel;
 mod number;
 
 use allhands_core::{DataType, Fold};
+pub(crate) use copy::{Copying, copy};
 use isa::Level;
 
 /// A run of elements to read.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Source {
     pub(crate) address: usize,
     /// The bits of the element by which a scaled sum multiplies it.
@@ -16,7 +19,7 @@ pub(crate) struct Source {
 }
 
 /// A run of elements to write.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Target {
     pub(crate) address: usize,
     /// Whether to write past the caches, because it is too large to stay in them.
@@ -24,6 +27,7 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    #[inline]
     pub(crate) fn cached(address: usize) -> Self {
         Self { address, streams: false }
     }
@@ -52,36 +56,9 @@ pub fn instruction_set() -> &'static str {
     Level::best().name()
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn kernel(data_type: DataType, fold: Fold) -> Kernel {
     kernel::select(Level::best(), data_type, fold)
-}
-
-/// Copies `bytes` from `source` to `target`, which may be the same.
-///
-/// # Safety
-/// As for a [`Kernel`].
-#[inline]
-pub(crate) unsafe fn copy(source: usize, target: Target, bytes: usize) {
-    if source == target.address || bytes == 0 {
-        return;
-    }
-    // SAFETY: the caller's promise. The sum of one byte is that byte.
-    unsafe {
-        // From this size the C library uses `rep movsb`, which some alignments slow several times.
-        if target.streams || bytes >= 2048 {
-            let sources = &[Source { address: source, factor: 0 }];
-            kernel(DataType::U8, Fold::Sum)(&Job {
-                sources,
-                targets: &[target],
-                bytes,
-                partials: 0,
-                divisor: 1,
-            });
-        } else {
-            std::ptr::copy(source as *const u8, target.address as *mut u8, bytes);
-        }
-    }
 }
 
 #[cfg(test)]

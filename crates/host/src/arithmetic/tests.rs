@@ -52,3 +52,30 @@ fn every_instruction_set_gives_the_same_bits() {
         }
     }
 }
+
+#[test]
+fn interleaved_copies_act_as_one_after_the_other() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for level in Level::supported().into_iter().cycle().take(600) {
+        let mut memory = vec![0u8; 4000];
+        rng.fill(&mut memory);
+        let [first_from, first_to, later_from, elsewhere] =
+            [0, 1000, 2000, 3000].map(|start| start + rng.usize(..200));
+        let later_to = if rng.bool() { first_from } else { elsewhere };
+        let (first_bytes, later_bytes) = (rng.usize(..800), rng.usize(..800));
+        let mut expected = memory.clone();
+        expected.copy_within(first_from..first_from + first_bytes, first_to);
+        expected.copy_within(later_from..later_from + later_bytes, later_to);
+
+        let base = memory.as_mut_ptr() as usize;
+        let mut copying = |from, to, bytes| Copying {
+            source: base + from,
+            target: Target { address: base + to, streams: rng.bool() },
+            bytes,
+        };
+        let first = copying(first_from, first_to, first_bytes);
+        // SAFETY: all four ranges lie in `memory`, and only the allowed two overlap.
+        unsafe { copy::interleave(level, first, copying(later_from, later_to, later_bytes)) };
+        assert!(memory == expected, "{level:?} {first:?}");
+    }
+}

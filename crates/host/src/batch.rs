@@ -1,0 +1,206 @@
+//! Each rank's share of a group, and the loop by which one thread drives any number of them.
+
+use std::slice;
+use std::sync::MutexGuard;
+use std::time::{Duration, Instant};
+
+use allhands_core::{Kind, Request, Result, Signature, lock, self_copies};
+use allhands_sys::Backoff;
+
+use crate::arithmetic::{self, Target};
+use crate::collective::Collective;
+use crate::endpoint::{Endpoint, peers};
+use crate::executor::{Executor, State};
+use crate::{Progress, allocation};
+
+/// How long a failing rank waits for another process, which may be frozen, to let go of its buffers.
+const LEASE_PATIENCE: Duration = Duration::from_millis(200);
+
+/// Runs several ranks' requests at once. A failure ends them all.
+///
+/// # Safety
+/// As for [`Executor::run`]. No executor may appear twice.
+pub unsafe fn run_group<'a>(
+    work: impl Iterator<Item = (&'a Executor, &'a [Request])>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let batches = work.map(|(executor, requests)| unsafe { Batch::start(executor, requests) });
+    drive(&mut batches.collect::<Result<Vec<_>>>()?)
+}
+
+#[inline(always)]
+pub(crate) fn drive(batches: &mut [Batch<'_>]) -> Result<()> {
+    let crowded = batches.iter().any(|batch| batch.executor.crowded);
+    let mut backoff = Backoff::new(crowded);
+    loop {
+        let mut progress = Progress::Done;
+        for batch in batches.iter_mut().filter(|batch| !batch.is_done) {
+            progress = progress
+                .and(batch.poll(backoff.is_slow()).map_err(|error| batch.executor.fail(error))?);
+        }
+        match progress {
+            Progress::Done => return Ok(()),
+            Progress::Advanced => backoff = Backoff::new(crowded),
+            Progress::Blocked => backoff.pause(),
+        }
+    }
+}
+
+/// One rank's share of a group, under way.
+pub(crate) struct Batch<'a> {
+    executor: &'a Executor,
+    state: MutexGuard<'a, State>,
+    waiting: slice::Iter<'a, Request>,
+    current: Option<Collective<'a>>,
+    /// Tells a slow call from a stuck one.
+    advances: u64,
+    is_done: bool,
+}
+
+impl<'a> Batch<'a> {
+    /// # Safety
+    /// As for [`Executor::run`], until the batch is dropped.
+    #[inline(always)]
+    pub(crate) unsafe fn start(executor: &'a Executor, requests: &'a [Request]) -> Result<Self> {
+        let (membership, mut state) = (&executor.membership, lock(&executor.state));
+        // A failure leaves the state half-way through a call, never to be used again.
+        membership.check()?;
+        for (from, to, bytes) in self_copies(requests, membership.rank())? {
+            // SAFETY: the caller's promise.
+            unsafe { arithmetic::copy(from, Target::cached(to), bytes) };
+        }
+        for request in
+            requests.iter().filter(|request| request.is_transfer_with_peer(membership.rank()))
+        {
+            membership.record(Signature::of(request));
+            // A small send does not wait, and so would not find out.
+            if request.kind == Kind::Send && membership.is_gone(request.root) {
+                return Err(membership.raise(membership.departure_of(request.root)));
+            }
+            state.endpoint.reach.open(request.root).map_err(|error| membership.raise(error))?;
+            // SAFETY: the caller's promise.
+            unsafe { state.transfers.add(request, membership) };
+        }
+        let collectives = requests.iter().position(|request| !request.is_transfer());
+        Ok(Self::new(executor, state, &requests[collectives.unwrap_or(requests.len())..], None))
+    }
+
+    #[inline]
+    pub(crate) fn new(
+        executor: &'a Executor,
+        state: MutexGuard<'a, State>,
+        waiting: &'a [Request],
+        current: Option<Collective<'a>>,
+    ) -> Self {
+        Self { executor, state, waiting: waiting.iter(), current, advances: 0, is_done: false }
+    }
+
+    /// With `suspicious`, it fails if it is waiting for a rank that is gone.
+    #[inline(always)]
+    fn poll(&mut self, suspicious: bool) -> Result<Progress> {
+        let membership = &*self.executor.membership;
+        self.state.endpoint.reach.is_suspicious = suspicious;
+        let has_collectives = self.current.is_some() || self.waiting.len() > 0;
+        let progress =
+            if has_collectives { self.poll_collectives(suspicious)? } else { Progress::Done };
+        let State { endpoint: Endpoint { reach, .. }, transfers, .. } = &mut *self.state;
+        let progress = progress.and(transfers.poll(reach)?).and(reach.flush()?);
+        self.is_done = progress == Progress::Done;
+        if !self.is_done {
+            self.advances += u64::from(progress == Progress::Advanced);
+            if suspicious && progress == Progress::Blocked {
+                let collective =
+                    self.current.as_ref().map(|it| (it.call.number, it.call.signature));
+                membership.waiting(
+                    self.advances,
+                    collective,
+                    self.state.transfers.heads(membership.rank()),
+                );
+            }
+            membership.check()?;
+        }
+        Ok(progress)
+    }
+
+    #[inline(never)]
+    fn poll_collectives(&mut self, suspicious: bool) -> Result<Progress> {
+        let (executor, membership) = (self.executor, &*self.executor.membership);
+        let mut if_blocked = Progress::Blocked;
+        loop {
+            if self.current.is_none() {
+                self.start_next_collective()?;
+                if_blocked = Progress::Advanced;
+            }
+            let Some(current) = &mut self.current else { return Ok(Progress::Done) };
+            let (State { endpoint, plans, .. }, number) = (&mut *self.state, current.call.number);
+            match current.poll(endpoint, &executor.lease, plans)? {
+                Progress::Advanced => return Ok(Progress::Advanced),
+                Progress::Blocked => {
+                    let deserted = |&peer: &usize| !membership.has_finished(peer, number);
+                    let deserter = if suspicious { membership.gone().find(deserted) } else { None };
+                    return deserter
+                        .map_or(Ok(if_blocked), |peer| Err(membership.departure_of(peer)));
+                }
+                Progress::Done => {
+                    membership.finish(number);
+                    self.current = None;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn start_next_collective(&mut self) -> Result<()> {
+        let next = self.waiting.find_map(|request| match request.kind {
+            Kind::Collective(collective) => Some((request, collective)),
+            _ => None,
+        });
+        let Some((request, collective)) = next else { return Ok(()) };
+        let (executor, State { endpoint, plans, .. }) = (self.executor, &mut *self.state);
+        let choice =
+            executor.planner().choose(collective, request.data_type, request.block_bytes())?;
+        // SAFETY: `start`'s caller vouched for the request.
+        let call = unsafe { executor.record(request, collective) };
+        // SAFETY: and for the buffers until `drop`, which ends the lease.
+        self.current = Some(unsafe { Collective::start(call, choice, endpoint, plans) }?);
+        Ok(())
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        let Executor { membership, lease, .. } = self.executor;
+        membership.give_up("a call because another call of its group failed");
+        self.state.endpoint.access.release();
+        let Some(Collective { call, .. }) = self.current.as_ref().filter(|current| current.is_open)
+        else {
+            return;
+        };
+        lease.revoke();
+        let (rank, ranks) = (membership.rank(), membership.ranks());
+        let (start, mut backoff) = (Instant::now(), Backoff::new(true));
+        while let Some(peer) = peers(rank, ranks)
+            .filter(|&peer| !lease.is_returned_by(peer))
+            .max_by_key(|&peer| membership.is_sibling(peer))
+        {
+            let output = call.request.extents(rank, ranks).1;
+            // SAFETY: the output is this call's, and no sibling holds the lease.
+            let take_back = || unsafe { allocation::take_back(call.request.output, output) };
+            if !membership.is_sibling(peer)
+                && start.elapsed() > LEASE_PATIENCE
+                && take_back().is_ok()
+            {
+                return;
+            }
+            backoff.pause();
+        }
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.is_done {
+            self.abandon();
+        }
+    }
+}
