@@ -1,7 +1,7 @@
 // Times what no collective can beat, and prints it as mpi_collectives does.
 // Usage: RANKS=n floor shm|tcp BYTES,BYTES,...
 //   shm  every rank hears from all others through a cache line each, and copies BYTES privately, by
-//        the faster of memcpy and streaming stores
+//        the fastest of memcpy, a vector loop and streaming stores
 //   tcp  two ranks send each other BYTES over loopback, polling
 #include <arpa/inet.h>
 #include <errno.h>
@@ -20,7 +20,7 @@
 #endif
 
 enum { REPEATS = 7, CHUNK = 256 << 10 };
-static struct { _Alignas(128) atomic_long round; long iterations; } *lines;
+static struct { _Alignas(128) atomic_long round; _Alignas(128) long iterations; } *lines;
 static int rank, ranks, is_crowded, peer;
 static char *src, *dst;
 
@@ -28,15 +28,29 @@ static void require(int holds, const char *what) {
     if (!holds) perror(what), exit(1);
 }
 
+// Two ranks trade lines, as writing the line that one has just read saves a trip between the cores.
 static void meet(void) {
     static long round;
-    atomic_store_explicit(&lines[rank].round, ++round, memory_order_release);
+    int own = ranks == 2 ? (rank + round) % 2 : rank;
+    atomic_store_explicit(&lines[own].round, ++round, memory_order_release);
     for (int other = 0; other < ranks; other++)
-        while (atomic_load_explicit(&lines[other].round, memory_order_acquire) < round)
+        while (other != own && atomic_load_explicit(&lines[other].round, memory_order_acquire) < round)
             if (is_crowded) sched_yield();
 }
 
 static void copy(size_t bytes) { memcpy(dst, src, bytes), meet(); }
+
+#ifdef __x86_64__
+__attribute__((target_clones("avx2", "default")))
+#endif
+static void loop(size_t bytes) {
+    typedef char Vector __attribute__((vector_size(32), aligned(1)));
+    char *from = src, *to = dst;
+    size_t at = 0;
+    // `volatile` keeps the compiler from making a memcpy of it.
+    for (; at + sizeof(Vector) <= bytes; at += sizeof(Vector)) *(volatile Vector *)(to + at) = *(Vector *)(from + at);
+    memcpy(to + at, from + at, bytes - at), meet();
+}
 
 static void stream(size_t bytes) {
     size_t at = 0;
@@ -64,6 +78,8 @@ static double now(void) {
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1e6 + time.tv_nsec / 1e3;
 }
+
+static double least(double a, double b) { return a < b ? a : b; }
 
 static int by_value(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
@@ -109,9 +125,9 @@ int main(int argc, char **argv) {
     }
     for (char *size = argv[2]; *size; size += *size != 0) {
         size_t bytes = strtoull(size, &size, 10);
-        src = memset(malloc(bytes), 1, bytes), dst = memset(malloc(bytes), 2, bytes);
-        double time = median(is_tcp ? swap : copy, bytes), other = is_tcp ? time : median(stream, bytes);
-        time = other < time ? other : time;
+        src = memset(valloc(bytes), 1, bytes), dst = memset(valloc(bytes), 2, bytes);
+        double time = median(is_tcp ? swap : copy, bytes);
+        if (!is_tcp) time = least(time, least(median(loop, bytes), median(stream, bytes)));
         if (rank == 0) printf("floor\t%zu\t%.3f\t%.3f\n", bytes, time, bytes / time / 1e3), fflush(stdout);
         free(src), free(dst);
     }
