@@ -35,6 +35,12 @@ fn position(receiver: usize, sender: usize) -> usize {
     receiver - usize::from(receiver > sender)
 }
 
+/// Two ranks write each other's posts; more only read them.
+#[inline(always)]
+fn in_post(address: usize, bytes: usize, end: &Endpoint) -> Target {
+    if end.ranks == 2 { Target::cached(address) } else { Target::for_readers(address, bytes) }
+}
+
 impl Flat {
     /// # Safety
     /// The call's buffers must stay valid, and untouched by others, until the collective is over.
@@ -77,7 +83,7 @@ impl Flat {
         }
         for peer in peers(end.rank, end.ranks) {
             // SAFETY: the round has been heard, and `start`'s caller vouched for the buffers.
-            unsafe { self.incoming(peer, call, end).run() };
+            unsafe { self.exchange(self.incoming(peer, call, end), Copying::default(), call, end) };
         }
         Ok(Progress::Done)
     }
@@ -152,7 +158,12 @@ impl Flat {
         unsafe {
             for peer in peers(rank, end.ranks) {
                 let incoming = heard.map(|heard| heard.incoming(peer, call, end));
-                incoming.unwrap_or_default().run_before(self.outgoing(peer, call, end));
+                self.exchange(
+                    incoming.unwrap_or_default(),
+                    self.outgoing(peer, call, end),
+                    call,
+                    end,
+                );
             }
             end.post(call, false);
             // While the post travels, a rank copies its own block or gets its reduction ready.
@@ -180,19 +191,44 @@ impl Flat {
             && call.pattern.receivers.includes(end.rank, call.request.root)
     }
 
+    #[inline(always)]
+    fn posts_input(&self, call: &Call<'_>, end: &Endpoint) -> bool {
+        let (pattern, root) = (call.pattern, call.request.root);
+        let is_kept = !self.is_sliced() && end.rank == root && pattern.receivers == Party::Root;
+        pattern.senders.includes(end.rank, root) && !is_kept
+    }
+
+    /// # Safety
+    /// As for [`Copying::run_before`]. `incoming` must read a post of the round just heard.
+    #[inline(always)]
+    unsafe fn exchange(
+        &self,
+        incoming: Copying,
+        outgoing: Copying,
+        call: &Call<'_>,
+        end: &Endpoint,
+    ) {
+        // SAFETY: the caller's promise. Between two ranks, the post that was heard is this rank's slot.
+        unsafe {
+            if end.ranks == 2 && !self.posts_input(call, end) {
+                incoming.take()
+            } else {
+                incoming.run_before(outgoing)
+            }
+        }
+    }
+
     /// Puts this round's input for `peer` into the post. What is for all goes in with the first part.
     #[inline(always)]
     fn outgoing(&self, peer: usize, call: &Call<'_>, end: &Endpoint) -> Copying {
-        let (pattern, pitch, rank, root) =
-            (call.pattern, self.pitch(), end.rank, call.request.root);
-        let (part, parts) = (position(peer, rank), self.parts(call, end));
-        let is_kept = !self.is_sliced() && rank == root && pattern.receivers == Party::Root;
-        if part >= parts || is_kept || !pattern.senders.includes(rank, root) {
+        let (pattern, pitch) = (call.pattern, self.pitch());
+        let (part, parts) = (position(peer, end.rank), self.parts(call, end));
+        if part >= parts || !self.posts_input(call, end) {
             return Copying::default();
         }
         let (start, bytes) =
             if self.is_sliced() { self.tile_of(peer, call) } else { (self.offset, pitch) };
-        let target = Target::cached(end.next_slot().payload(parts * pitch) + part * pitch);
+        let target = in_post(end.next_slot().payload(parts * pitch) + part * pitch, bytes, end);
         Copying { source: call.input(pattern.block_for(peer), start), target, bytes }
     }
 
@@ -239,7 +275,7 @@ impl Flat {
     fn reduce_own_slice(self, call: &Call<'_>, end: &mut Endpoint) {
         let (start, bytes) = self.tile_of(end.rank, call);
         self.gather_sources(call.input(0, start), call, end);
-        let result = Target::cached(end.next_slot().payload(self.pitch()));
+        let result = in_post(end.next_slot().payload(self.pitch()), bytes, end);
         end.operands.targets.push(result);
         if call.pattern.receivers.includes(end.rank, call.request.root) {
             end.operands.targets.push(call.output(0, start));

@@ -124,6 +124,7 @@ fn try_run(
                 streams: call.streams,
             },
             Place::Link { peer, lane } => match lanes[lane].vacant(reach, peer, bytes)? {
+                Some(address) if reach.is_local(peer) => Target::for_readers(address, bytes),
                 Some(address) => Target::cached(address),
                 None => return Ok(false),
             },

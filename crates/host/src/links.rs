@@ -33,12 +33,17 @@ impl Reach {
         self.network.is_some()
     }
 
+    #[inline]
+    pub(crate) fn is_local(&self, rank: usize) -> bool {
+        self.membership.machines().is_local(rank)
+    }
+
     /// Starts to connect `rank` if it is on another machine.
     #[inline]
     pub(crate) fn open(&mut self, rank: usize) -> Result<()> {
         if let Some(network) = &self.network
             && self.peers[rank].is_none()
-            && !self.membership.machines().is_local(rank)
+            && !self.is_local(rank)
         {
             self.peers[rank] = Some(network.peer(rank)?);
         }

@@ -63,6 +63,8 @@ impl Queue {
 struct Traffic {
     sends: Queue,
     receives: Queue,
+    /// Whether the group has a send to this peer, which writes the lines that came from it.
+    is_two_way: bool,
 }
 
 pub(crate) struct Transfers {
@@ -92,7 +94,9 @@ impl Transfers {
         };
         if traffic.is_idle() {
             self.busy.push(request.root);
+            traffic.is_two_way = false;
         }
+        traffic.is_two_way |= request.kind == Kind::Send;
         let (queue, address) = match request.kind {
             Kind::Receive => (&mut traffic.receives, request.output),
             _ => (&mut traffic.sends, request.input),
@@ -128,7 +132,7 @@ impl Transfers {
     /// The first unfinished transfer of each queue, as `rank` called it.
     pub(crate) fn heads(&self, rank: usize) -> impl Iterator<Item = Signature> {
         self.busy.iter().flat_map(move |&peer| {
-            let Traffic { sends, receives } = &self.traffic[peer];
+            let Traffic { sends, receives, .. } = &self.traffic[peer];
             let heads = [sends, receives].into_iter().filter_map(|queue| queue.0.front());
             heads.map(move |head| Signature(head.signature).seen_by(rank, peer))
         })
@@ -197,10 +201,12 @@ impl Traffic {
         };
         let target = Target { address, streams: receive.bytes >= streams_from };
         let incoming = Copying { source, target, bytes };
-        let is_traded = bytes >= TRADES_FROM && lane.trade(reach, peer);
+        let is_traded = self.is_two_way && bytes >= TRADES_FROM && lane.trade(reach, peer);
         // SAFETY: the link gives this rank the slot, and `add`'s caller vouched for the buffer.
         unsafe {
-            if !(is_traded
+            if !self.is_two_way && reach.is_local(peer) {
+                incoming.take();
+            } else if !(is_traded
                 && !self.sends.0.is_empty()
                 && self.send_after(incoming, peer, lane, reach)?)
             {

@@ -1,9 +1,24 @@
-//! Hints that start a short message's cache lines on their way, all at once.
+//! Getting cache lines from one core to another.
+
+use std::sync::LazyLock;
 
 const LINE: usize = 64;
 
-/// Beyond this the processor's own prefetchers do as well.
+/// Hints start a short message's lines on their way all at once. Beyond this the processor's own prefetchers do as well.
 const MOST_BYTES: usize = 4 << 10;
+
+/// Whether to keep a message of `bytes` out of lines that another core has read but not written.
+/// AMD's cores take four to eight times as long to write those. A short message hides it.
+#[inline(always)]
+pub(crate) fn shuns_shared_lines(bytes: usize) -> bool {
+    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    bytes >= 2 << 10 && *IS_AMD
+}
 
 macro_rules! hint {
     ($(#[$doc:meta])* $name:ident, $x86:literal, $arm:literal) => {

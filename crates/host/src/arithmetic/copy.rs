@@ -3,7 +3,7 @@
 use allhands_core::{DataType, Fold};
 
 use super::isa::{self, Isa, Level, STREAM_BYTES};
-use super::{Job, Source, Target, kernel};
+use super::{Job, Source, Target, cache, kernel};
 
 /// From this size the C library uses `rep movsb`, which some alignments slow several times.
 const LONG: usize = 2048;
@@ -28,6 +28,29 @@ impl Copying {
         unsafe { copy(self.source, self.target, self.bytes) }
     }
 
+    /// Copies out of a slot that this rank alone reads, and leaves its lines quick to write again.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run). The source must be writable, and nobody else may read it.
+    #[inline(always)]
+    pub(crate) unsafe fn take(self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if cache::shuns_shared_lines(self.bytes) {
+                self.run_and_write_back()
+            } else {
+                self.run()
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`take`](Self::take).
+    pub(super) unsafe fn run_and_write_back(self) {
+        // SAFETY: the caller's promise.
+        unsafe { copy_to_all(self.source, &[self.target, Target::cached(self.source)], self.bytes) }
+    }
+
     /// Runs this copy and then `later`, whose target may be this one's source. If they are long it
     /// makes one pass, in which one's wait for memory hides behind the other's.
     ///
@@ -37,7 +60,7 @@ impl Copying {
     pub(crate) unsafe fn run_before(self, later: Self) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.bytes.min(later.bytes) >= LONG {
+            if self.bytes.min(later.bytes) >= LONG && !later.target.streams {
                 return interleave(Level::best(), self, later);
             }
             self.run();
@@ -60,15 +83,24 @@ pub(crate) unsafe fn copy(source: usize, target: Target, bytes: usize) {
     if source == target.address || bytes == 0 {
         return;
     }
-    // SAFETY: the caller's promise. The sum of one byte is that byte.
+    // SAFETY: the caller's promise.
     unsafe {
         if target.streams || bytes >= LONG {
-            let sources = &[Source { address: source, factor: 0 }];
-            let job = Job { sources, targets: &[target], bytes, partials: 0, divisor: 1 };
-            kernel(DataType::U8, Fold::Sum)(&job);
+            copy_to_all(source, &[target], bytes);
         } else {
             std::ptr::copy(source as *const u8, target.address as *mut u8, bytes);
         }
+    }
+}
+
+/// # Safety
+/// As for a [`Kernel`](super::Kernel).
+#[inline(always)]
+unsafe fn copy_to_all(source: usize, targets: &[Target], bytes: usize) {
+    let sources = &[Source { address: source, factor: 0 }];
+    // SAFETY: the caller's promise. The sum of one byte is that byte.
+    unsafe {
+        kernel(DataType::U8, Fold::Sum)(&Job { sources, targets, bytes, partials: 0, divisor: 1 })
     }
 }
 

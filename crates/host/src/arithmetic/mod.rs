@@ -22,7 +22,7 @@ pub(crate) struct Source {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Target {
     pub(crate) address: usize,
-    /// Whether to write past the caches, because it is too large to stay in them.
+    /// Whether to write past the caches.
     pub(crate) streams: bool,
 }
 
@@ -30,6 +30,12 @@ impl Target {
     #[inline]
     pub(crate) fn cached(address: usize) -> Self {
         Self { address, streams: false }
+    }
+
+    /// For `bytes` in a slot whose readers do not write it.
+    #[inline(always)]
+    pub(crate) fn for_readers(address: usize, bytes: usize) -> Self {
+        Self { address, streams: cache::shuns_shared_lines(bytes) }
     }
 }
 

@@ -79,3 +79,21 @@ fn interleaved_copies_act_as_one_after_the_other() {
         assert!(memory == expected, "{level:?} {first:?}");
     }
 }
+
+#[test]
+fn writing_back_leaves_the_source_as_it_was() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..200 {
+        let mut memory = vec![0u8; 2000];
+        rng.fill(&mut memory);
+        let (from, to, bytes) = (rng.usize(..200), rng.usize(1000..1200), rng.usize(..800));
+        let mut expected = memory.clone();
+        expected.copy_within(from..from + bytes, to);
+
+        let base = memory.as_mut_ptr() as usize;
+        let target = Target { address: base + to, streams: rng.bool() };
+        // SAFETY: both ranges lie in `memory`, apart.
+        unsafe { Copying { source: base + from, target, bytes }.run_and_write_back() };
+        assert!(memory == expected, "{from} {to} {bytes}");
+    }
+}
