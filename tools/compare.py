@@ -3,10 +3,12 @@
 Usage: compare.py [CHART.svg] < LINES
 For each case it prints the medians, the fastest peer's time over that of allhands, and the time of
 allhands over the floor. A mean is geometric, over all sizes. Lines that start with # are passed on.
+With several rounds it also compares each contender's best, which a noisy machine disturbs least.
 """
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import log2
 from pathlib import Path
@@ -16,6 +18,7 @@ OURS, FLOOR = "allhands", "floor"
 SHOWN = (8, 1 << 10, 1 << 16, 1 << 20, 1 << 24, 1 << 27)
 
 Row = dict[int, float]
+Samples = dict[tuple[str, str, int], list[float]]
 
 
 @dataclass
@@ -29,13 +32,18 @@ class Case:
         best = {size: [row[size] for row in peers if size in row] for size in sorted(ours)}
         return {size: min(theirs) / ours[size] for size, theirs in best.items() if theirs}
 
-    def table(self) -> str:
+    def table(self, best: "Case | None") -> str:
         ratios, floor = self.ratios(), self.times.get(FLOOR, {})
         sizes = [size for size in SHOWN if size in ratios]
         if len(sizes) < min(len(SHOWN), len(ratios)):
             sizes = list(ratios)[:: max(1, len(ratios) // len(SHOWN))]
         distance = {size: self.times[OURS][size] / floor[size] for size in floor if size in ratios}
-        rows = {**self.times, "fastest peer over allhands": ratios, "allhands over floor": distance}
+        rows = {
+            **self.times,
+            "fastest peer over allhands": ratios,
+            "the same, of best rounds": best.ratios() if best else {},
+            "allhands over floor": distance,
+        }
         cells = (
             [name, *(figure(row[size]) if size in row else "" for size in sizes)]
             for name, row in rows.items()
@@ -60,7 +68,7 @@ def markdown(head: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [head, rule, *rows])
 
 
-def summary(cases: list[Case]) -> str:
+def summary(cases: list[Case], best: dict[str, Case]) -> str:
     def row(case: Case) -> list[str]:
         ratios = case.ratios()
         worst, last = min(ratios, key=ratios.__getitem__), max(ratios)
@@ -70,10 +78,11 @@ def summary(cases: list[Case]) -> str:
             f"{geometric_mean(ratios.values()):.2f}",
             f"{ratios[worst]:.2f} at {size_name(worst)}",
             f"{case.times[OURS][last] / floor:.2f}" if floor else "",
+            *([f"{geometric_mean(best[case.name].ratios().values()):.2f}"] if best else []),
         ]
 
     head = ["Fastest peer over allhands", "mean", "worst", "largest size over floor"]
-    return markdown(head, [row(case) for case in cases])
+    return markdown(head + ["mean of best rounds"] * bool(best), [row(case) for case in cases])
 
 
 def chart(cases: list[Case]) -> str:
@@ -106,8 +115,16 @@ def chart(cases: list[Case]) -> str:
     return "\n".join([head, f'<rect {box} fill="white"/>', *parts, "</svg>\n"])
 
 
+def condense(samples: Samples, statistic: Callable[[list[float]], float]) -> dict[str, Case]:
+    cases: dict[str, Case] = {}
+    for (name, contender, size), times in samples.items():
+        case = cases.setdefault(name, Case(name, defaultdict(dict)))
+        case.times[contender][size] = statistic(times)
+    return cases
+
+
 def main() -> None:
-    samples: dict[tuple[str, str, int], list[float]] = defaultdict(list)
+    samples: Samples = defaultdict(list)
     remarks = []
     for line in sys.stdin:
         if line.startswith("#"):
@@ -115,12 +132,11 @@ def main() -> None:
         else:
             name, contender, size, time = line.split("\t")
             samples[name, contender, int(size)].append(float(time))
-    found: dict[str, Case] = {}
-    for (name, contender, bytes_), times in samples.items():
-        case = found.setdefault(name, Case(name, defaultdict(dict)))
-        case.times[contender][bytes_] = median(times)
+    found = condense(samples, median)
+    best = condense(samples, min) if any(len(times) > 1 for times in samples.values()) else {}
     cases = [case for case in found.values() if case.ratios()]
-    tables = [case.table() for case in cases] + ([summary(cases)] if cases else [])
+    tables = [case.table(best.get(case.name)) for case in cases]
+    tables += [summary(cases, best)] if cases else []
     print(*tables, *remarks, sep="\n")
     for path in sys.argv[1:]:
         Path(path).write_text(chart(cases))
