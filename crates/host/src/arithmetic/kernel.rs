@@ -73,7 +73,8 @@ fn for_fold<T: Lane, const N: usize, const FOLD: u8>(level: Level) -> Kernel {
 #[inline(always)]
 unsafe fn run<T: Lane, I: Isa, const N: usize, const FOLD: u8>(job: &Job<'_>) {
     let streamed = job.targets.iter().find(|target| target.streams);
-    // Streaming pays only for whole cache lines.
+    // Streaming pays only for whole cache lines. A later target that is aligned otherwise goes
+    // through the cache; narrower streaming stores would serve it, but slow every other job.
     let head = streamed.map_or(0, |target| (target.address.wrapping_neg() % 64).min(job.bytes));
     // SAFETY: the caller's promise; no call goes past `job.bytes`.
     unsafe {

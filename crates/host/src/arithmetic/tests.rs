@@ -13,7 +13,8 @@ fn every_instruction_set_gives_the_same_bits() {
         for fold in [Fold::Sum, Fold::Product, Fold::Max, Fold::Min, Fold::ScaledSum, average] {
             for _ in 0..20 {
                 let (size, ranks) = (data_type.size(), rng.usize(1..5));
-                let (bytes, skew) = (size * rng.usize(..700), size * rng.usize(..9));
+                let bytes = size * rng.usize(..700);
+                let ways = [0, 1].map(|_| (size * rng.usize(..9), rng.bool()));
                 let inputs: Vec<Vec<u8>> =
                     (0..ranks).map(|_| (0..bytes).map(|_| rng.u8(..)).collect()).collect();
                 let source = |input: &Vec<u8>| Source {
@@ -23,11 +24,10 @@ fn every_instruction_set_gives_the_same_bits() {
                 let sources: Vec<_> = inputs.iter().map(source).collect();
                 let partials = rng.usize(..3);
                 let results = levels.iter().flat_map(|&level| {
-                    let mut outputs =
-                        [vec![0xa5u8; skew + bytes + 64], vec![0xa5; skew + bytes + 64]];
+                    let mut outputs = ways.map(|(skew, _)| vec![0xa5u8; skew + bytes + 64]);
                     let targets = [0, 1].map(|index| Target {
-                        address: outputs[index].as_mut_ptr() as usize + skew,
-                        streams: index == 1,
+                        address: outputs[index].as_mut_ptr() as usize + ways[index].0,
+                        streams: ways[index].1,
                     });
                     let job = Job {
                         sources: &sources,
@@ -38,16 +38,14 @@ fn every_instruction_set_gives_the_same_bits() {
                     };
                     // SAFETY: the vectors hold `bytes` from those addresses.
                     unsafe { kernel::select(level, data_type, fold)(&job) };
-                    outputs
+                    outputs.into_iter().zip(ways).map(|(output, (skew, _))| {
+                        let mut around = output[..skew].iter().chain(&output[skew + bytes..]);
+                        assert!(around.all(|byte| *byte == 0xa5));
+                        output[skew..][..bytes].to_vec()
+                    })
                 });
                 let results: Vec<_> = results.collect();
                 assert!(results.iter().all(|result| *result == results[0]), "{data_type} {fold:?}");
-                assert!(
-                    results[0][..skew]
-                        .iter()
-                        .chain(&results[0][skew + bytes..])
-                        .all(|byte| *byte == 0xa5)
-                );
             }
         }
     }
