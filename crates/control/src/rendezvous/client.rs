@@ -192,7 +192,7 @@ impl Client {
     }
 
     /// If the rendezvous runs in this process, which may now exit, waits until it hangs up. It does
-    /// so only after sending its last words to all.
+    /// so only after sending its last words to all, also to ranks that have yet to come.
     pub(crate) fn close(mut self, own: &Process) {
         if self.host.as_ref().is_some_and(|(host, _)| host.is(own)) {
             let _ = self.connection.stream.shutdown(Shutdown::Write);
@@ -201,5 +201,34 @@ impl Client {
                 wait_for([self.connection.watched()], ABORT_CHECK);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_rendezvous_keeps_its_process_until_the_last_rank_has_heard() {
+        let id = UniqueId::listen_on(Ipv4Addr::LOCALHOST.into()).unwrap();
+        let settings = allhands_log::read_settings(&[]).unwrap();
+        let connect = |rank| Client::connect(&id, (rank, 3), &settings, &|| Ok(())).unwrap();
+        let failure_of = |client: &mut Client| {
+            let mut vigil = Vigil::new(Some(Duration::from_secs(60)), false);
+            let mut polls = std::iter::repeat_with(|| client.poll(&mut vigil));
+            polls.find_map(Result::err).unwrap().to_string()
+        };
+        let mut first = connect(0);
+        first.send(&ToCoordinator::Fail(Error::invalid_usage("the reason")));
+        assert!(failure_of(&mut first).contains("the reason"));
+        first.connection.stream.shutdown(Shutdown::Write).unwrap();
+
+        assert!(failure_of(&mut connect(1)).contains("the reason"));
+        assert!(first.connection.fill().is_ok(), "it hung up before rank 2 came");
+        assert!(failure_of(&mut connect(2)).contains("the reason"));
+        wait_for([first.connection.watched()], Duration::from_secs(30));
+        assert!(first.connection.fill().is_err());
     }
 }

@@ -1,6 +1,6 @@
 //! The rendezvous as a state machine. It is handed events and the time, and owns no socket.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use allhands_core::{Cause, Error, ErrorKind, Signature};
@@ -42,6 +42,8 @@ pub(crate) struct Coordinator {
     terms: Option<Terms>,
     arrivals: usize,
     present: BTreeMap<ConnectionId, usize>,
+    /// The connections of ranks in the process that this runs in.
+    from_host: BTreeSet<ConnectionId>,
     /// Each rank that has come, and when it was last heard.
     known: BTreeMap<usize, (Process, Instant)>,
     entries: BTreeMap<usize, Vec<u8>>,
@@ -58,6 +60,7 @@ impl Coordinator {
             terms: None,
             arrivals: 0,
             present: BTreeMap::new(),
+            from_host: BTreeSet::new(),
             known: BTreeMap::new(),
             entries: BTreeMap::new(),
             is_anyone_waiting: false,
@@ -72,12 +75,18 @@ impl Coordinator {
             && self.failure.as_ref().is_none_or(|(_, at)| now < *at + self.linger)
     }
 
+    /// Whether the end of this rank's process would keep ranks yet to come from hearing of a failure.
+    pub(crate) fn needs_process_of(&self, id: ConnectionId, now: Instant) -> bool {
+        self.failure.is_some() && self.is_admitting(now) && self.from_host.contains(&id)
+    }
+
     pub(crate) fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
         let mut actions = Vec::new();
         let outcome = match event {
             Event::Message(from, message) => match (message, self.present.get(&from).copied()) {
                 (ToCoordinator::Hello { version, rank, ranks, process }, None) => {
                     self.present.insert(from, rank);
+                    self.from_host.extend(process.is(&self.host.0).then_some(from));
                     self.arrivals += 1;
                     if let Some((error, _)) = &self.failure {
                         return vec![Action::Send(vec![from], ToRank::Failed(error.clone()))];

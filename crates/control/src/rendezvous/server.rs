@@ -20,6 +20,8 @@ struct Server {
     coordinator: Coordinator,
     door: Option<Door>,
     connections: BTreeMap<ConnectionId, Connection<ToCoordinator>>,
+    /// Closed by ranks of this process, which [wait](super::client::Client::close) for us to hang up.
+    parting: BTreeMap<ConnectionId, Connection<ToCoordinator>>,
     accepted: ConnectionId,
     events: VecDeque<Event>,
 }
@@ -36,6 +38,7 @@ pub(crate) fn start(
         coordinator: Coordinator::new(Process::own(None)?, linger),
         door: Some(door),
         connections: BTreeMap::new(),
+        parting: BTreeMap::new(),
         accepted: 0,
         events: VecDeque::new(),
     };
@@ -67,6 +70,7 @@ impl Server {
                 }
                 actions.into_iter().for_each(|action| self.perform(action));
             }
+            self.parting.retain(|&id, _| self.coordinator.needs_process_of(id, Instant::now()));
         }
     }
 
@@ -114,7 +118,7 @@ impl Server {
     }
 
     fn close(&mut self, id: ConnectionId) {
-        self.connections.remove(&id);
+        self.parting.extend(self.connections.remove_entry(&id));
         self.events.push_back(Event::Closed(id));
     }
 }
