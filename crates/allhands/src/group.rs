@@ -55,7 +55,7 @@ impl<'a> Group<'a> {
             .unwrap_or_else(|| {
                 self.batches.push(Batch {
                     communicator,
-                    requests: Vec::with_capacity(4),
+                    requests: Vec::new(),
                     first_collective: usize::MAX,
                 });
                 self.batches.len() - 1

@@ -204,12 +204,12 @@ impl Traffic {
         let is_traded = self.is_two_way && bytes >= TRADES_FROM && lane.trade(reach, peer);
         // SAFETY: the link gives this rank the slot, and `add`'s caller vouched for the buffer.
         unsafe {
+            let is_answered = is_traded
+                && !self.sends.0.is_empty()
+                && self.send_after(incoming, peer, lane, reach)?;
             if !self.is_two_way && reach.is_local(peer) {
                 incoming.take();
-            } else if !(is_traded
-                && !self.sends.0.is_empty()
-                && self.send_after(incoming, peer, lane, reach)?)
-            {
+            } else if !is_answered {
                 incoming.run();
             }
         }

@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 
-const LINE: usize = 64;
+pub(super) const LINE: usize = 64;
 
-/// Hints start a short message's lines on their way all at once. Beyond this the processor's own prefetchers do as well.
+/// Hints start a short message's lines on their way all at once. Beyond this the processor's own
+/// prefetchers do as well.
 const MOST_BYTES: usize = 4 << 10;
 
 /// Whether to keep a message of `bytes` out of lines that another core has read but not written.

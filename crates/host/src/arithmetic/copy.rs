@@ -2,12 +2,12 @@
 
 use allhands_core::{DataType, Fold};
 
+use super::cache::{self, LINE};
 use super::isa::{self, Isa, Level, STREAM_BYTES};
-use super::{Job, Source, Target, cache, kernel};
+use super::{Job, Source, Target, kernel};
 
 /// From this size the C library uses `rep movsb`, which some alignments slow several times.
 const LONG: usize = 2048;
-const BLOCK: usize = 64;
 
 /// A copy yet to be made.
 #[derive(Clone, Copy, Debug, Default)]
@@ -115,10 +115,8 @@ pub(super) unsafe fn interleave(level: Level, first: Copying, later: Copying) {
     }
 
     let common = first.bytes.min(later.bytes);
-    // Streaming pays only for whole cache lines.
-    let start = if first.target.streams { first.target.address.wrapping_neg() % BLOCK } else { 0 };
-    let start = start.min(common);
-    let end = start + (common - start) / BLOCK * BLOCK;
+    let start = first.target.head(common);
+    let end = start + (common - start) / LINE * LINE;
     // SAFETY: the caller's promise. Each part of `first` comes before the same part of `later`.
     unsafe {
         first.part(0, start).run();
@@ -135,19 +133,19 @@ pub(super) unsafe fn interleave(level: Level, first: Copying, later: Copying) {
     }
 }
 
-/// Both are the same whole number of blocks, and only `first` streams.
+/// Both are the same whole number of lines, and only `first` streams.
 #[inline(always)]
 unsafe fn blocks<I: Isa>(first: Copying, later: Copying) {
-    for offset in (0..first.bytes).step_by(BLOCK) {
+    for offset in (0..first.bytes).step_by(LINE) {
         // SAFETY: the block lies within both, and a target that streams is aligned.
         unsafe {
-            let read = |source: usize| ((source + offset) as *const [u8; BLOCK]).read_unaligned();
+            let read = |source: usize| ((source + offset) as *const [u8; LINE]).read_unaligned();
             let write = |target: Target, block| {
-                ((target.address + offset) as *mut [u8; BLOCK]).write_unaligned(block);
+                ((target.address + offset) as *mut [u8; LINE]).write_unaligned(block);
             };
             let (block, later_block) = (read(first.source), read(later.source));
             if first.target.streams {
-                for at in (0..BLOCK).step_by(STREAM_BYTES) {
+                for at in (0..LINE).step_by(STREAM_BYTES) {
                     I::stream(
                         block.as_ptr().add(at),
                         (first.target.address + offset + at) as *mut u8,

@@ -73,9 +73,9 @@ fn for_fold<T: Lane, const N: usize, const FOLD: u8>(level: Level) -> Kernel {
 #[inline(always)]
 unsafe fn run<T: Lane, I: Isa, const N: usize, const FOLD: u8>(job: &Job<'_>) {
     let streamed = job.targets.iter().find(|target| target.streams);
-    // Streaming pays only for whole cache lines. A later target that is aligned otherwise goes
-    // through the cache; narrower streaming stores would serve it, but slow every other job.
-    let head = streamed.map_or(0, |target| (target.address.wrapping_neg() % 64).min(job.bytes));
+    // A later target that is aligned otherwise goes through the cache. Narrower streaming stores
+    // would serve it, but slow every other job.
+    let head = streamed.map_or(0, |target| target.head(job.bytes));
     // SAFETY: the caller's promise; no call goes past `job.bytes`.
     unsafe {
         let offset = blocks::<T, I, 1, FOLD>(job, 0, head);

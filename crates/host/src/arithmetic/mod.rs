@@ -37,6 +37,12 @@ impl Target {
     pub(crate) fn for_readers(address: usize, bytes: usize) -> Self {
         Self { address, streams: cache::shuns_shared_lines(bytes) }
     }
+
+    /// How many of `bytes` come before streaming starts: it pays only for whole cache lines.
+    #[inline(always)]
+    fn head(self, bytes: usize) -> usize {
+        if self.streams { (self.address.wrapping_neg() % cache::LINE).min(bytes) } else { 0 }
+    }
 }
 
 /// Folds `sources` from left to right into every one of `targets`. A target may be a source, but
