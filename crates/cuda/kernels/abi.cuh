@@ -15,7 +15,8 @@ constexpr u32 DIRECT_RANKS = 16;
 constexpr u32 LANES = 2;
 constexpr u32 LINK_DEPTH = 2;
 constexpr u32 NET_DEPTH = 4;
-constexpr u32 LINES_PER_THREAD = 2;
+constexpr u32 SET_LINES = 1024;    // from one peer to one block
+constexpr u32 BLOCK_LINES = 4096;  // from all ranks to one block
 constexpr u32 INLINE_TRANSFERS = 16;
 constexpr u32 STAGED_PACKS = 240;
 
@@ -40,12 +41,12 @@ struct alignas(256) Port {
 static_assert(sizeof(Port) == 256);
 
 // The like for sends and receives: one for each peer and stripe.
-struct alignas(32) StripePort {
+struct alignas(64) StripePort {
     u64 arrived;
     u64 consumed;
-    u64 signatures[LINK_DEPTH];
+    Line signatures[LINK_DEPTH];
 };
-static_assert(sizeof(StripePort) == 32);
+static_assert(sizeof(StripePort) == 64);
 
 // What a message over the network says about itself.
 struct Label {
@@ -132,10 +133,17 @@ struct Call {
 };
 static_assert(sizeof(Call) == 56);
 
-enum Place : u8 { NOWHERE, INPUT, OUTPUT, LINK, NETWORK };
-enum Action : u8 { REDUCES = 1, FINISHES = 2, IS_TARGET = 4 };
+// How a small message is spread: each block has `1 << lines_log` lines of every rank, and
+// `1 << threads_log` threads for them.
+struct Spread {
+    u32 lines_log, threads_log;
+    u32 slice_bytes;  // in `two_shot`
+};
 
-// What all operands of a move say alike, but for their place and IS_TARGET.
+enum Place : u8 { NOWHERE, INPUT, OUTPUT, LINK, NETWORK };
+enum Action : u8 { REDUCES = 1, FINISHES = 2, IS_TARGET = 4, LEADS = 8 };
+
+// What all operands of a move say alike, but for their place, IS_TARGET, and LEADS in the first.
 struct alignas(8) Head {
     Place place;
     u8 action, sources, targets, partials, lane;

@@ -2,9 +2,20 @@
 #pragma once
 #include "memory.cuh"
 
+// A copy of `Comm::arenas`, as every acquiring load empties the first-level cache.
+__shared__ char* arenas[2 * MAX_RANKS];
+
+// The functions below work after this and a barrier.
+INLINE void find_arenas(const Comm& comm) {
+    if (threadIdx.x >= comm.ranks) return;
+    const u64* table = reinterpret_cast<const u64*>(comm.arenas) + threadIdx.x;
+    const u64 incoming = __ldg(table), outgoing = __ldg(table + comm.ranks);
+    arenas[threadIdx.x] = reinterpret_cast<char*>(incoming);
+    arenas[MAX_RANKS + threadIdx.x] = reinterpret_cast<char*>(outgoing);
+}
+
 INLINE char* arena(const Comm& comm, u32 owner, u32 writer) {
-    const u32 index = owner == comm.rank ? writer : comm.ranks + owner;
-    return reinterpret_cast<char*>(__ldg(reinterpret_cast<const u64*>(comm.arenas) + index));
+    return arenas[owner == comm.rank ? writer : MAX_RANKS + owner];
 }
 
 // An arena has no room for its own rank.
@@ -18,9 +29,14 @@ INLINE Port* port(const Comm& comm, u32 owner, u32 writer) {
     return reinterpret_cast<Port*>(arena(comm, owner, writer)) + port_index(comm, owner, writer);
 }
 
-INLINE Line* lines(const Comm& comm, u32 owner, u32 writer, u32 parity) {
-    const u32 row = port_index(comm, owner, writer) * 2 + parity;
-    return reinterpret_cast<Line*>(arena(comm, owner, writer) + comm.lines_at) + row * (LINES_PER_THREAD * THREADS);
+// Each peer has two sets for sends, and then two for each block's collectives.
+INLINE Line* send_lines(const Comm& comm, u32 owner, u32 writer, u32 set) {
+    auto* all = reinterpret_cast<Line*>(arena(comm, owner, writer) + comm.lines_at);
+    return all + (position(owner, writer) * 2 + set) * SET_LINES;
+}
+
+INLINE Line* lines(const Comm& comm, u32 owner, u32 writer, u32 set) {
+    return send_lines(comm, owner, writer, set) + (blockIdx.x + 1) * (comm.ranks - 1) * 2 * SET_LINES;
 }
 
 INLINE char* tile(const Comm& comm, u32 owner, u32 writer, u32 lane, u64 message) {

@@ -10,16 +10,17 @@ enum GreetingLine { SIGNATURE, FACTOR, OFFERED_INPUT, OFFERED_OUTPUT };
 struct Greeting {
     const Comm& comm;
     const Call& call;
-    u64 number;
+    u64 number, mark;
 
     INLINE Greeting(const Comm& comm, const Call& call)
-        : comm(comm), call(call), number(comm.counters->blocks[blockIdx.x].calls + 1) {}
+        : comm(comm), call(call), number(comm.counters->blocks[blockIdx.x].calls + 1),
+          mark(comm.counters->blocks[blockIdx.x].collectives + 1) {}
 
     // Call it before the kernel's first barrier.
     INLINE void enter() const {
         if (threadIdx.x != 0) return;
         current_signature = call.signature;
-        current_mark = comm.counters->blocks[blockIdx.x].collectives + 1;
+        current_mark = mark;
     }
 
     INLINE bool has_peer() const { return threadIdx.x < comm.ranks && threadIdx.x != comm.rank; }

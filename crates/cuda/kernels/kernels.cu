@@ -4,3 +4,4 @@
 #include "run_plan.cuh"
 #include "stage.cuh"
 #include "transfers.cuh"
+#include "two_shot.cuh"

@@ -5,8 +5,8 @@
 #define INLINE __device__ __forceinline__
 #define OUTLINE __device__ __noinline__
 
-// Waits until the stream's previous kernel has ended and its writes are visible. A kernel that may
-// start early calls it first. The loader takes the comment away on GPUs that have the instruction.
+// Waits until the stream's previous kernel has ended and its writes are visible. Before it, a kernel that
+// may start early reads only constants. The loader takes the comment away on GPUs that have the instruction.
 INLINE void await_stream() { asm volatile("/*griddepcontrol.wait;*/" ::: "memory"); }
 
 INLINE u32 load_relaxed(const u32* from) {
@@ -71,8 +71,21 @@ INLINE bool has_flag(Line line, u32 flag) {
 
 INLINE u64 value_of(Line line) { return u32(line.halves[0]) | line.halves[1] << 32; }
 
+// Harmless before `await_stream`, as all of a GPU's writes go through this cache.
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // Data is read and written once, so it goes past the first-level cache.
 template <class T> INLINE T load_data(const char* from) { return __ldcg(reinterpret_cast<const T*>(from)); }
+
+// What has been read leaves the second-level cache first, so that tiles on their way can stay.
+template <> INLINE uint4 load_data(const char* from) {
+    uint4 pack;
+    asm volatile("ld.relaxed.gpu.global.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.x), "=r"(pack.y), "=r"(pack.z), "=r"(pack.w)
+                 : "l"(from)
+                 : "memory");
+    return pack;
+}
 
 template <class T> INLINE void store_data(char* to, T value) { __stcg(reinterpret_cast<T*>(to), value); }
 
@@ -85,16 +98,16 @@ OUTLINE u64 load_bytes(const char* from, u32 bytes) {
 }
 
 OUTLINE void store_bytes(char* to, u64 word, u32 bytes) {
-    for (u32 index = 0; index < bytes; index++) store_data<u8>(to + index, word >> 8 * index);
+    for (u32 index = 0; index < min(bytes, 8); index++) store_data<u8>(to + index, word >> 8 * index);
 }
 
-// Up to eight bytes at any address.
+// The first eight of `bytes` at any address, or all if they are fewer.
 INLINE u64 load_word(const char* from, u32 bytes) {
-    return bytes == 8 && u64(from) % 8 == 0 ? load_data<u64>(from) : load_bytes(from, bytes);
+    return bytes >= 8 && u64(from) % 8 == 0 ? load_data<u64>(from) : load_bytes(from, bytes);
 }
 
 INLINE void store_word(char* to, u64 word, u32 bytes) {
-    if (bytes == 8 && u64(to) % 8 == 0) store_data(to, word);
+    if (bytes >= 8 && u64(to) % 8 == 0) store_data(to, word);
     else store_bytes(to, word, bytes);
 }
 

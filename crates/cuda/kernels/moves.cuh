@@ -5,7 +5,7 @@
 #include "numbers.cuh"
 
 constexpr u32 WARP = 32, WARPS = THREADS / WARP;
-constexpr u32 COPY_PACKS = 8, COPY_CHUNK = WARP * COPY_PACKS * sizeof(uint4);
+constexpr u32 COPY_PACKS = 8, COPY_CHUNK = WARP * COPY_PACKS * sizeof(uint4), REDUCE_CHUNK = WARP * sizeof(uint4);
 
 // The operands of the moves under way, and for a source, the factor of its rank.
 __shared__ char* addresses[MAX_OPERANDS];
@@ -15,7 +15,7 @@ struct Move {
     u16 first;  // of its operands
     u8 sources, targets;
     u32 bytes;
-    u32 turn;  // this warp's first chunk; it differs between moves, so that small ones run side by side
+    u32 turn, warps;  // this warp's place among those that take part, and their number
 
     INLINE char* source(u32 index) const { return addresses[first + index]; }
     INLINE char* target(u32 index) const { return addresses[first + sources + index]; }
@@ -25,17 +25,21 @@ struct Move {
         return (turn * WARP * PACKS + threadIdx.x % WARP) * sizeof(Pack);
     }
 
-    INLINE u32 misalignment() const {
-        u32 bits = 0;
-        for (u32 index = 0; index < sources + targets; index++) bits |= u32(u64(addresses[first + index]));
-        return bits % 16;
+    // The most bytes, up to 16, that all operands are aligned to. The whole warp must call it.
+    INLINE u32 alignment() const {
+        u32 bits = 16;
+#pragma unroll 1
+        for (u32 index = threadIdx.x % WARP; index < sources + targets; index += WARP)
+            bits |= u32(u64(addresses[first + index]));
+        const auto any_has = [&](u32 mask) { return __any_sync(~0u, bits & mask); };
+        return !any_has(15) ? 16 : !any_has(3) ? 4 : !any_has(1) ? 2 : 1;
     }
 };
 
 template <class Pack> INLINE void copy_packs(Move move, u32 begin, u32 end) {
     constexpr u32 PITCH = WARP * sizeof(Pack);
 #pragma unroll 1
-    for (u32 at = begin + move.start<Pack, COPY_PACKS>(); at < end; at += WARPS * COPY_PACKS * PITCH) {
+    for (u32 at = begin + move.start<Pack, COPY_PACKS>(); at < end; at += move.warps * COPY_PACKS * PITCH) {
         const char* from = move.source(0) + at;
         Pack packs[COPY_PACKS] = {};
 #pragma unroll
@@ -54,13 +58,12 @@ template <class Pack> INLINE void copy_packs(Move move, u32 begin, u32 end) {
 
 OUTLINE void copy(Move move) {
     if (move.targets == 1 && move.source(0) == move.target(0)) return;
-    const u32 misalignment = move.misalignment();
-    const u32 width = misalignment == 0 ? 16 : misalignment % 4 == 0 ? 4 : misalignment % 2 == 0 ? 2 : 1;
+    const u32 width = move.alignment();
     const u32 whole = width == 1 ? 0 : move.bytes & -width;
     if (width == 16) copy_packs<uint4>(move, 0, whole);
     if (width == 4) copy_packs<u32>(move, 0, whole);
     if (width == 2) copy_packs<u16>(move, 0, whole);
-    copy_packs<u8>(move, whole, move.bytes);
+    if (whole < move.bytes) copy_packs<u8>(move, whole, move.bytes);
 }
 
 template <class T, Family FAMILY> struct Reduce {
@@ -71,7 +74,7 @@ template <class T, Family FAMILY> struct Reduce {
     static INLINE void packs(Move move, Arithmetic how, u32 begin, u32 end) {
         constexpr u32 PITCH = WARP * sizeof(Pack);
 #pragma unroll 1
-        for (u32 at = begin + move.start<Pack, PACKS>(); at < end; at += WARPS * PACKS * PITCH) {
+        for (u32 at = begin + move.start<Pack, PACKS>(); at < end; at += move.warps * PACKS * PITCH) {
             Accumulator<T, FAMILY, Pack> totals[PACKS] = {};
 #pragma unroll 1
             for (u32 base = 0; base < move.sources; base += BATCH) {
@@ -109,11 +112,14 @@ template <class T, Family FAMILY> struct Reduce {
     static OUTLINE void run(Move move, Arithmetic how, u32 whole) {
         // Sixteen accumulators, whatever the type; and only sums are worth the longer code.
         constexpr u32 PACKS = FAMILY != ADDS ? 1 : sizeof(Bits) < 4 ? sizeof(Bits) : 4;
-        packs<uint4, PACKS, 2>(move, how, 0, whole);
-        packs<Bits, FAMILY == ADDS ? 4 : 1, 2>(move, how, whole, move.bytes);
+        // A short move waits for memory as seldom as it can, with all its warps.
+        constexpr bool IS_COMMON = FAMILY == ADDS && !T::IS_INTEGER && (sizeof(Bits) == 2 || sizeof(Bits) == 4);
+        if (IS_COMMON && whole <= WARPS * REDUCE_CHUNK) packs<uint4, 1, 8>(move, how, 0, whole);
+        else packs<uint4, PACKS, 2>(move, how, 0, whole);
+        if (whole < move.bytes) packs<Bits, FAMILY == ADDS ? 4 : 1, 2>(move, how, whole, move.bytes);
     }
 };
 
 INLINE void reduce(Move move, const Call& call, Arithmetic how) {
-    dispatch<Reduce>(call, move, how, move.misalignment() == 0 ? move.bytes / 16 * 16 : 0);
+    dispatch<Reduce>(call, move, how, move.alignment() == 16 ? move.bytes / 16 * 16 : 0);
 }

@@ -6,6 +6,8 @@ INLINE u64 probe_pattern(u32 owner, u32 writer) { return 0x9e3779b97f4a7c15 * (1
 
 // All ranks run it to write, meet on the host, and run it again to verify. It never waits.
 extern "C" __global__ void probe(const __grid_constant__ Comm comm, u32 verifies) {
+    find_arenas(comm);
+    __syncthreads();
     const u32 peer = threadIdx.x;
     if (peer == comm.rank) return;
     u64 *theirs = &port(comm, peer, comm.rank)->probe, *own = &port(comm, comm.rank, peer)->probe;

@@ -9,9 +9,31 @@ constexpr u64 GRACE_NANOSECONDS = 100'000'000;
 
 __shared__ Head heads[MAX_OPERANDS];
 __shared__ u32 operand_bytes[MAX_OPERANDS];
+// For the operand that leads a move: the warps that take part, as bits, and the first of them.
+__shared__ u16 crews[MAX_OPERANDS];
+__shared__ u8 first_warps[MAX_OPERANDS];
 __shared__ u64 messages[MAX_RANKS][LANES][2];
 __shared__ u64 factors[MAX_RANKS];
 __shared__ Buffers buffers[MAX_RANKS];
+
+// This thread's entry in a step, if it has one.
+INLINE const Entry* entry_of(const Program& program, u32 step) {
+    const u32 row = blockIdx.x % program.channels * program.steps + step;
+    return program.entries + row * program.width + threadIdx.x;
+}
+
+INLINE Operand operand_of(const Program& program, u32 step) {
+    return threadIdx.x < program.width ? load_constant(&entry_of(program, step)->operand) : Operand{};
+}
+
+// Gives this thread's move a warp for each chunk. Short moves get different ones, and run side by side.
+INLINE void hire_crew(Head head, u32 bytes) {
+    const u32 chunks = head.action & REDUCES ? (bytes + REDUCE_CHUNK - 1) / REDUCE_CHUNK : (bytes + COPY_CHUNK - 1) / COPY_CHUNK;
+    // Most moves have two operands.
+    const u32 first = threadIdx.x / 2 * chunks % WARPS, crew = ((1 << min(chunks, WARPS)) - 1) << first;
+    crews[threadIdx.x] = crew | crew >> WARPS;
+    first_warps[threadIdx.x] = first;
+}
 
 // One operand of a step, looked after by the thread of the same index.
 struct Duty {
@@ -23,27 +45,25 @@ struct Duty {
     INLINE u64& count() const { return messages[head.rank][head.lane][is_target()]; }
 
     // Works out the operand's address, and waits for its link. Returns false on failure.
-    INLINE bool prepare(const Greeting& greeting, const Program& program, u32 iteration, u32 step) {
+    INLINE bool prepare(const Greeting& greeting, const Program& program, u32 iteration, u32 step, Operand operand) {
         const Comm& comm = greeting.comm;
         const Call& call = greeting.call;
         is_active = false;
         if (threadIdx.x >= program.width) return true;
-        const u32 row = blockIdx.x % program.channels * program.steps + step;
-        const Entry* entry = program.entries + row * program.width + threadIdx.x;
-        const Operand operand = load_constant(&entry->operand);
         heads[threadIdx.x] = head = operand.head;
         const u32 round = iteration - operand.lag, peer = head.rank;
-        operand_bytes[threadIdx.x] = 0;
+        crews[threadIdx.x] = 0;
         is_active = head.place != NOWHERE && round < program.rounds;
         if (!is_active) return true;
 
         const u64 chunk = u64(round) * gridDim.x + blockIdx.x;
         const u64 start = min((chunk * program.slices + operand.slice) * program.tile_bytes, call.bytes);
         const u32 bytes = operand_bytes[threadIdx.x] = min(u64(operand.span) * program.tile_bytes, call.bytes - start);
+        if (head.action & LEADS) hire_crew(head, bytes);
         char*& address = addresses[threadIdx.x];
         if (head.place == NETWORK) {
             Label label{call.signature, greeting.own_factor(), greeting.number, bytes};
-            const Remote remote = load_constant(&entry->remote);
+            const Remote remote = load_constant(&entry_of(program, step)->remote);
             address = passage.open(comm, remote, blockIdx.x * LANES, peer, is_target(), label);
             source_factors[threadIdx.x] = label.factor;
             return address;
@@ -75,20 +95,23 @@ struct Duty {
     }
 };
 
+INLINE void run_move(const PlanArguments& arguments, u32 first) {
+    const Head head = heads[first];
+    const u32 turn = (threadIdx.x / WARP - first_warps[first]) % WARPS;
+    const Move move{u16(first), head.sources, head.targets, operand_bytes[first], turn, u32(__popc(crews[first]))};
+    if (!(head.action & REDUCES)) return copy(move);
+    const u32 ranks = arguments.comm.all_ranks;
+    reduce(move, arguments.call, arithmetic_of(arguments.call, ranks, head.partials, head.action & FINISHES));
+}
+
+// Each warp runs the moves whose crew it is in.
 INLINE void run_moves(const PlanArguments& arguments, u32 width) {
-    u32 turn = threadIdx.x / WARP;
-    for (u32 first = 0; first < width && heads[first].place != NOWHERE;) {
-        const Head head = heads[first];
-        const Move move{u16(first), head.sources, head.targets, operand_bytes[first], turn % WARPS};
-        first += head.sources + head.targets;
-        if (move.bytes == 0) continue;
-        if (head.action & REDUCES) {
-            const u32 ranks = arguments.comm.all_ranks;
-            reduce(move, arguments.call, arithmetic_of(arguments.call, ranks, head.partials, head.action & FINISHES));
-        } else {
-            copy(move);
-        }
-        turn -= (move.bytes + COPY_CHUNK - 1) / COPY_CHUNK;
+#pragma unroll 1
+    for (u32 base = 0; base < width; base += WARP) {
+        const u32 index = base + threadIdx.x % WARP;
+        u32 own = __ballot_sync(~0u, index < width && crews[index] >> threadIdx.x / WARP & 1);
+#pragma unroll 1
+        for (; own != 0; own &= own - 1) run_move(arguments, base + __ffs(own) - 1);
     }
 }
 
@@ -105,7 +128,7 @@ INLINE bool part(const Greeting& greeting) {
     const Comm& comm = greeting.comm;
     const u32 peer = threadIdx.x;
     store_release(&port(comm, peer, comm.rank)->parted, greeting.number);
-    return wait_to_reach(comm, peer, &port(comm, comm.rank, peer)->parted, greeting.number) && offer_stands(greeting);
+    return offer_stands(greeting) && wait_to_reach(comm, peer, &port(comm, comm.rank, peer)->parted, greeting.number);
 }
 
 // Takes back a failed rank's offer, and gives the peers that took it time to notice or to finish.
@@ -119,21 +142,25 @@ INLINE void retract(const Greeting& greeting) {
 }
 
 // All that follows the greeting. Returns false on failure, in every thread alike.
-INLINE bool run(const PlanArguments& arguments, const Greeting& greeting) {
+INLINE bool run(const PlanArguments& arguments, const Greeting& greeting, Operand operand) {
     // A rank that offers nothing knows that the call is staged, and need not hear first.
     bool has_heard = arguments.hears_first || arguments.turns.tokens;
+    
     if (arguments.hears_first && any_failed(!greeting.hear(factors, buffers))) return false;
     const bool is_direct = arguments.offers && __syncthreads_and(!greeting.has_peer() || buffers[threadIdx.x].input);
 
     const Program& program = is_direct ? arguments.direct : arguments.staged;
+    if (arguments.offers && !is_direct) operand = operand_of(program, 0);
     const Turns turns = arguments.turns;
     const u32 end = turns.tokens ? turns.iteration + 1 : program.iterations;
     for (u32 iteration = turns.iteration; iteration < end; iteration++) {
         for (u32 step = 0; step < program.steps; step++) {
             Duty duty;
             const bool is_retracted = is_direct && iteration > 0 && !offer_stands(greeting);
-            if (any_failed(!duty.prepare(greeting, program, iteration, step) || is_retracted)) return false;
+            if (any_failed(!duty.prepare(greeting, program, iteration, step, operand) || is_retracted)) return false;
             run_moves(arguments, program.width);
+            // It loads during the wait for the next step.
+            operand = operand_of(program, step + 1 < program.steps ? step + 1 : 0);
             __syncthreads();
             duty.signal(arguments.comm);
             // Also a barrier, as the next step may give a link to another thread.
@@ -145,20 +172,27 @@ INLINE bool run(const PlanArguments& arguments, const Greeting& greeting) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void run_plan(const __grid_constant__ PlanArguments arguments) {
-    await_stream();
     const Comm& comm = arguments.comm;
-    const Greeting greeting(comm, arguments.call);
+    const Operand operand = operand_of(arguments.offers ? arguments.direct : arguments.staged, 0);
+    // Until the peers' offers replace them. Threads that read different arguments do so in turn.
+    if (threadIdx.x < comm.ranks) buffers[threadIdx.x] = arguments.offers ? arguments.offered[threadIdx.x] : Buffers{};
+    if (threadIdx.x == comm.rank) buffers[comm.rank] = {arguments.call.input, arguments.call.output};
+    find_arenas(comm);
+    await_stream();
+
+    const u32 has_failed = load_relaxed(&comm.counters->failed);
     u64* saved_messages = &comm.counters->blocks[blockIdx.x].messages[0][0][0];
     const bool keeps_count = threadIdx.x < comm.ranks * LANES * 2;
-    if (keeps_count) (&messages[0][0][0])[threadIdx.x] = saved_messages[threadIdx.x];
-    if (threadIdx.x == 0) buffers[comm.rank] = {arguments.call.input, arguments.call.output};
+    const u64 saved = keeps_count ? saved_messages[threadIdx.x] : 0;
+    const Greeting greeting(comm, arguments.call);
+    if (keeps_count) (&messages[0][0][0])[threadIdx.x] = saved;
     greeting.enter();
-    if (any_failed(load_relaxed(&comm.counters->failed))) return;
+    if (any_failed(has_failed)) return;
 
     const auto [tokens, iteration, _] = arguments.turns;
-    if (iteration == 0) greeting.send(arguments.offers ? arguments.offered[threadIdx.x % DIRECT_RANKS] : Buffers{});
+    if (iteration == 0) greeting.send(buffers[threadIdx.x % MAX_RANKS]);
     else if (greeting.has_peer()) atomicSub_system(tokens + comm.rank * MAX_RANKS + threadIdx.x, 1);
-    if (!run(arguments, greeting)) {
+    if (!run(arguments, greeting, operand)) {
         if (arguments.offers) retract(greeting);
         return;
     }

@@ -4,32 +4,47 @@
 #pragma once
 #include "arena.cuh"
 #include "gate.cuh"
+#include "lines.cuh"
 #include "moves.cuh"
-#include "wait.cuh"
 
-// Thread 0's part before a tile is copied. Returns false on failure.
-INLINE bool prepare_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 message, u64 offset) {
-    const u32 peer = transfer.peer;
-    current_mark = message;
-    addresses[!transfer.sends] = transfer.buffer + offset;
-    if (peer == comm.rank) {
-        addresses[1] = reinterpret_cast<char*>(transfer.signature) + offset;
-        return true;
+
+INLINE bool fits_lines(const Transfer& transfer) { return transfer.bytes <= SET_LINES * 8; }
+
+// A tile's way through a stripe to a rank of this machine. One thread calls each method.
+struct Crossing {
+    const Comm& comm;
+    const Transfer& transfer;
+    u32 stripe;
+    u64 message;
+
+    INLINE const StripePort* own() const { return stripe_port(comm, comm.rank, transfer.peer, stripe); }
+    INLINE StripePort* theirs() const { return stripe_port(comm, transfer.peer, comm.rank, stripe); }
+
+    // Waits for room or for the tile, and passes the signature. Returns false on failure.
+    INLINE bool open() const {
+        const u32 peer = transfer.peer, slot = message % LINK_DEPTH, flag = flag_of(message);
+        current_mark = message;
+        if (transfer.sends) {
+            if (!wait_to_reach(comm, peer, &own()->consumed, max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH)) return false;
+            store_line(&theirs()->signatures[slot], transfer.signature, flag);
+            return true;
+        }
+        // Lines need no more than the signature, and the other end may have taken them for a tile.
+        const Line signature = wait_for_line(comm, peer, &own()->signatures[slot], flag);
+        if (!has_flag(signature, flag)) return false;
+        if (value_of(signature) != transfer.signature) {
+            fail(comm.counters, comm.status, MISMATCH, peer, transfer.signature, value_of(signature));
+            return false;
+        }
+        return fits_lines(transfer) || wait_to_reach(comm, peer, &own()->arrived, message + 1);
     }
-    const StripePort* own = stripe_port(comm, comm.rank, peer, stripe);
-    if (transfer.sends) {
-        addresses[1] = stripe_tile(comm, peer, comm.rank, stripe, message);
-        if (!wait_to_reach(comm, peer, &own->consumed, max(message + 1, u64(LINK_DEPTH)) - LINK_DEPTH)) return false;
-        store_relaxed(&stripe_port(comm, peer, comm.rank, stripe)->signatures[message % LINK_DEPTH],
-                      transfer.signature);
-        return true;
+
+    // Call it after the barrier that ends the work on the slot.
+    INLINE void close() const {
+        if (!transfer.sends) store_relaxed(&theirs()->consumed, message + 1);
+        else if (!fits_lines(transfer)) store_release(&theirs()->arrived, message + 1);
     }
-    addresses[0] = stripe_tile(comm, comm.rank, peer, stripe, message);
-    if (!wait_to_reach(comm, peer, &own->arrived, message + 1)) return false;
-    const u64 theirs = load_relaxed(&own->signatures[message % LINK_DEPTH]);
-    if (theirs != transfer.signature) fail(comm.counters, comm.status, MISMATCH, peer, transfer.signature, theirs);
-    return theirs == transfer.signature;
-}
+};
 
 INLINE u32 tile_bytes(const Transfer& transfer) { return transfer.tile_units * 128; }
 
@@ -49,27 +64,74 @@ INLINE bool move_remote_tile(const Comm& comm, const Transfer& transfer, u32 str
     return true;
 }
 
-INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 offset) {
-    const Move move{0, 1, 1, u32(min(u64(tile_bytes(transfer)), transfer.bytes - offset)), threadIdx.x / WARP};
-    if (threadIdx.x == 0) current_signature = transfer.signature;
-    if (transfer.remote.gate) return move_remote_tile(comm, transfer, stripe, offset, move);
-    u64& count = comm.counters->stripes[transfer.peer][transfer.sends][stripe];
-    const u64 message = threadIdx.x == 0 ? count : 0;
-    if (any_failed(threadIdx.x == 0 && !prepare_tile(comm, transfer, stripe, message, offset))) return false;
-    copy(move);
-    __syncthreads();
-    if (threadIdx.x == 0 && transfer.peer != comm.rank) {
-        StripePort* theirs = stripe_port(comm, transfer.peer, comm.rank, stripe);
-        if (transfer.sends) store_release(&theirs->arrived, message + 1);
-        else store_relaxed(&theirs->consumed, message + 1);
-        count = message + 1;
+// Returns false, in some threads, on failure.
+INLINE bool move_lines(const Comm& comm, const Transfer& transfer, u32 flag) {
+    const u32 peer = transfer.peer;
+#pragma unroll 1
+    for (u32 line = threadIdx.x; line * 8 < transfer.bytes; line += THREADS) {
+        char* word = transfer.buffer + line * 8;
+        const u32 bytes = transfer.bytes - line * 8;
+        if (transfer.sends) {
+            store_line(send_lines(comm, peer, comm.rank, flag % 2) + line, load_word(word, bytes), flag);
+            continue;
+        }
+        const Line loaded = wait_for_line(comm, peer, send_lines(comm, comm.rank, peer, flag % 2) + line, flag);
+        if (!has_flag(loaded, flag)) return false;
+        store_word(word, value_of(loaded), bytes);
     }
     return true;
 }
 
+INLINE bool move_local_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 offset, Move move) {
+    const u32 peer = transfer.peer;
+    u64& count = comm.counters->stripes[peer][transfer.sends][stripe];
+    // The count was thread 0's to write.
+    __syncthreads();
+    const Crossing crossing{comm, transfer, stripe, count};
+    if (threadIdx.x == 0) {
+        addresses[!transfer.sends] = transfer.buffer + offset;
+        addresses[transfer.sends] = transfer.sends ? stripe_tile(comm, peer, comm.rank, stripe, crossing.message)
+                                                   : stripe_tile(comm, comm.rank, peer, stripe, crossing.message);
+    }
+    if (any_failed(threadIdx.x == 0 && !crossing.open())) return false;
+    const u32 flag = flag_of(crossing.message);
+    if (!fits_lines(transfer)) copy(move);
+    if (any_failed(fits_lines(transfer) && !move_lines(comm, transfer, flag))) return false;
+    if (!transfer.sends && stripe == 0 && is_time_to_wipe(flag)) {
+        wipe(send_lines(comm, comm.rank, peer, flag % 2));
+        __syncthreads();
+    }
+    if (threadIdx.x == 0) {
+        count = crossing.message + 1;
+        crossing.close();
+    }
+    return true;
+}
+
+INLINE void move_own_tile(const Transfer& transfer, u64 offset, Move move) {
+    if (threadIdx.x == 0) {
+        addresses[0] = transfer.buffer + offset;
+        addresses[1] = reinterpret_cast<char*>(transfer.signature) + offset;
+    }
+    __syncthreads();
+    copy(move);
+    __syncthreads();
+}
+
+// Returns false on failure, in every thread alike.
+INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 offset) {
+    const Move move{0, 1, 1, u32(min(u64(tile_bytes(transfer)), transfer.bytes - offset)), threadIdx.x / WARP, WARPS};
+    if (threadIdx.x == 0) current_signature = transfer.signature;
+    if (transfer.remote.gate) return move_remote_tile(comm, transfer, stripe, offset, move);
+    if (transfer.peer != comm.rank) return move_local_tile(comm, transfer, stripe, offset, move);
+    move_own_tile(transfer, offset, move);
+    return true;
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, 2) void transfer(const __grid_constant__ TransferArguments arguments) {
-    await_stream();
     const Comm& comm = arguments.comm;
+    find_arenas(comm);
+    await_stream();
     if (any_failed(load_relaxed(&comm.counters->failed))) return;
     const u32 queue = blockIdx.x / arguments.blocks_per_queue, first_stripe = blockIdx.x % arguments.blocks_per_queue;
     for (u32 index = 0; index < arguments.count; index++) {

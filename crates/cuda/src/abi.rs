@@ -8,7 +8,8 @@ pub(crate) const MAX_BLOCKS: usize = 64;
 pub(crate) const MAX_STRIPES: usize = 32;
 pub(crate) const MAX_OPERANDS: usize = 6 * MAX_RANKS;
 pub(crate) const DIRECT_RANKS: usize = 16;
-pub(crate) const LINES_PER_THREAD: usize = 2;
+pub(crate) const SET_LINES: usize = 1024;
+pub(crate) const BLOCK_LINES: usize = 4096;
 pub(crate) const INLINE_TRANSFERS: usize = 16;
 pub(crate) const STAGED_PACKS: usize = 240;
 pub(crate) const TILE_UNIT: usize = 128;
@@ -16,7 +17,7 @@ pub(crate) const TILE_UNIT: usize = 128;
 pub(crate) const LINE_BYTES: usize = 16;
 pub(crate) const LINE_PAYLOAD: usize = 8;
 pub(crate) const PORT_BYTES: usize = 256;
-pub(crate) const STRIPE_PORT_BYTES: usize = 32;
+pub(crate) const STRIPE_PORT_BYTES: usize = 64;
 pub(crate) const COUNTERS_BYTES: usize = 165384;
 
 pub(crate) const MISMATCH: u32 = 1;
@@ -30,6 +31,7 @@ pub(crate) const NETWORK: u8 = 4;
 pub(crate) const REDUCES: u8 = 1;
 pub(crate) const FINISHES: u8 = 2;
 pub(crate) const IS_TARGET: u8 = 4;
+pub(crate) const LEADS: u8 = 8;
 
 pub(crate) const IN_STREAM: u64 = !0;
 pub(crate) const SEAL_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -109,6 +111,7 @@ plain_structs! {
         data_type: u8, fold: u8, element_bytes: u8, root: u8,
         all_send: bool, all_receive: bool, split: bool, reduces: bool,
     }
+    Spread[12] { lines_log: u32, threads_log: u32, slice_bytes: u32 }
     Remote[16] { gate: usize, slots: usize }
     Entry[32] {
         place: u8, action: u8, sources: u8, targets: u8, partials: u8, lane: u8, rank: u16,

@@ -111,5 +111,6 @@ fn agree_on_blocks(entries: &[Entry], settings: &Settings, cluster: &Cluster) ->
             .iter()
             .map(|entry| entry.multiprocessors / sharers[&entry.uuid])
             .fold(usize::MAX, usize::min),
+        sharers: sharers.into_values().fold(1, usize::max),
     })
 }

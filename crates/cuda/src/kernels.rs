@@ -94,6 +94,7 @@ pub(crate) fn argument<T>(value: &T) -> *const c_void {
 #[derive(Clone, Copy)]
 pub(crate) struct Kernels {
     pub(crate) one_shot: Kernel,
+    pub(crate) two_shot: Kernel,
     pub(crate) run_plan: Kernel,
     pub(crate) transfer: Kernel,
     stage: Kernel,
@@ -161,6 +162,7 @@ impl Kernels {
         };
         Ok(Self {
             one_shot: kernel(c"one_shot", starts_early)?,
+            two_shot: kernel(c"two_shot", starts_early)?,
             run_plan: kernel(c"run_plan", starts_early)?,
             transfer: kernel(c"transfer", starts_early)?,
             stage: kernel(c"stage", false)?,
@@ -174,15 +176,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn kernels_that_start_early_wait_before_they_touch_memory() {
+    fn kernels_that_start_early_read_only_constants_before_they_wait() {
         let ptx = ptx_for_early_starts();
         assert!(ptx.contains(".target sm_90") && !ptx.contains("/*griddepcontrol"));
-        for name in ["one_shot", "run_plan", "transfer"] {
+        for name in ["one_shot", "two_shot", "run_plan", "transfer"] {
             let body = ptx.split_once(&format!(".entry {name}(")).unwrap().1;
             let before = body.split_once("griddepcontrol.wait;").unwrap().0;
             let touches = |line: &&str| {
                 let is_access = ["ld.", "st.", "atom.", "call"].iter().any(|it| line.contains(it));
-                is_access && !line.contains(".param")
+                is_access && ![".param", ".shared", ".global.nc"].iter().any(|it| line.contains(it))
             };
             assert_eq!(before.lines().find(touches), None, "{name}");
         }

@@ -92,20 +92,23 @@ impl Launcher {
         let turnstile = turnstile.as_ref().filter(|_| choice.staged.is_flat());
         let mut start = Start::early_unless(graph.is_some());
 
-        if let Some(grid) = layout.small_grid(call.bytes)
-            && choice.staged == Algorithm::OneShot
-            && self.allows_lines[collective as usize]
+        if self.allows_lines[collective as usize]
             && turnstile.is_none()
+            && let Some((grid, spread)) = layout.lines.spread(choice.staged, collective, call.bytes)
         {
-            // SAFETY: these are the kernel's arguments; the rest is the caller's promise.
-            return unsafe {
-                kernels.one_shot.launch(grid, stream, start, &[argument(comm), argument(&call)])
+            let kernel = if choice.staged == Algorithm::OneShot {
+                kernels.one_shot
+            } else {
+                kernels.two_shot
             };
+            let arguments = [argument(comm), argument(&call), argument(&spread)];
+            // SAFETY: these are the kernel's arguments; the rest is the caller's promise.
+            return unsafe { kernel.launch(grid, stream, start, &arguments) };
         }
 
         // The grid must not depend on the offer, which differs between ranks.
-        let blocks = layout
-            .blocks_for(call.bytes * pattern.input_blocks(ranks).max(pattern.output_blocks(ranks)));
+        let bytes = call.bytes * pattern.input_blocks(ranks).max(pattern.output_blocks(ranks));
+        let blocks = layout.blocks_for(bytes);
         let mut program = |algorithm, message_bytes| {
             // SAFETY: the caller's promise.
             let got = unsafe {
@@ -115,7 +118,13 @@ impl Launcher {
                 (lowered.program(at, call.bytes, blocks, message_bytes), lowered.hears_first)
             })
         };
-        let (staged, hears_first) = program(choice.staged, layout.tile_bytes)?;
+        // Each turn is dear, so the fewer the better.
+        let message_bytes = if turnstile.is_some() {
+            layout.tile_bytes
+        } else {
+            layout.message_bytes(choice.staged, bytes)
+        };
+        let (staged, hears_first) = program(choice.staged, message_bytes)?;
         let mut arguments = abi::PlanArguments {
             comm: *comm,
             call,

@@ -2,18 +2,19 @@
 
 use allhands_core::settings::Settings;
 use allhands_net::Geometry;
-use allhands_plan::{Cluster, Crossovers, LANES, LINK_DEPTH, NetworkKind, Profile};
+use allhands_plan::{Algorithm, Cluster, Crossovers, LANES, LINK_DEPTH, NetworkKind, Profile};
 
-use crate::abi::{
-    self, LINE_BYTES, LINE_PAYLOAD, LINES_PER_THREAD, MAX_BLOCKS, MAX_STRIPES, THREADS,
-};
-use crate::kernels::Grid;
+use crate::abi::{self, LINE_BYTES, MAX_BLOCKS, MAX_STRIPES, SET_LINES};
+use crate::lines::Lines;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 /// Enough to fill NVLink, while most of the GPU is left to the program.
 const DEFAULT_BLOCKS: usize = 32;
+
+/// What the second-level cache of an H100 keeps of the tiles on their way.
+const CACHED_BYTES: usize = 14 * MIB;
 
 /// Across machines each block has channels of its own to every peer, which cost memory.
 const MOST_NETWORK_BLOCKS: usize = 16;
@@ -45,6 +46,8 @@ pub(crate) struct Blocks {
     /// What fits on the GPU beside the ranks that share it. They wait for each other, so all
     /// their blocks must run at once.
     pub(crate) resident: usize,
+    /// The most ranks on one GPU.
+    pub(crate) sharers: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +61,9 @@ pub(crate) struct Layout {
     stripes: usize,
     stripe_tile_bytes: usize,
     peers: usize,
-    small_up_to: usize,
+    pub(crate) lines: Lines,
+    /// The bytes of all a rank's tiles in a step that stay cached.
+    cached_bytes: usize,
 }
 
 /// What an executor on `cluster` would plan with, if each rank had a large GPU to itself.
@@ -66,11 +71,12 @@ pub fn profile(cluster: &Cluster, settings: &Settings) -> Profile {
     let is_near = cluster.machines().iter().all(|machine| machine.wiring.allows_peer_access());
     let path = if is_near && !settings.p2p_disable { Path::Peer } else { Path::Host };
     let (most, fewest) = (settings.most_blocks(), settings.fewest_blocks());
-    Layout::new(path, cluster, Blocks { most, fewest, resident: 2 * MAX_BLOCKS }).profile()
+    Layout::new(path, cluster, Blocks { most, fewest, resident: 2 * MAX_BLOCKS, sharers: 1 })
+        .profile()
 }
 
 impl Layout {
-    /// An arena takes at most 57 MiB on a GPU, and 25 MiB on the host.
+    /// An arena takes at most 59 MiB on a GPU, and 26 MiB on the host.
     pub(crate) fn new(path: Path, cluster: &Cluster, bounds: Blocks) -> Self {
         let peers =
             cluster.machines().iter().map(|machine| machine.ranks.len() - 1).fold(1, usize::max);
@@ -89,6 +95,12 @@ impl Layout {
         let budget = if path == Path::Peer { 16 * MIB } else { 5 * MIB };
         let share =
             |budget: usize, slots: usize, most: usize| (budget / slots).min(most) / KIB * KIB;
+        let line_budget = match path {
+            _ if !is_alone => 0,
+            Path::Peer => 512 * KIB,
+            Path::Host => 32 * KIB,
+        };
+        let is_cached = is_alone && path == Path::Peer && bounds.sharers > 1;
         Self {
             path,
             blocks,
@@ -98,17 +110,19 @@ impl Layout {
             stripes,
             stripe_tile_bytes: share(budget, stripes * peers * LINK_DEPTH, 256 * KIB),
             peers,
-            small_up_to: match path {
-                _ if !is_alone => 0,
-                Path::Peer => 512 * KIB / peers,
-                Path::Host => 32 * KIB / peers,
-            },
+            lines: Lines::new(cluster.machines()[0].ranks.len(), blocks, line_budget),
+            cached_bytes: if is_cached { CACHED_BYTES / bounds.sharers } else { usize::MAX },
         }
     }
 
     pub(crate) fn profile(&self) -> Profile {
         let crossovers = Crossovers {
             two_shot: if self.peers == 1 { 8 * MIB } else { 2 * MIB / self.peers },
+            low_latency_two_shot: if self.peers == 1 {
+                usize::MAX
+            } else {
+                self.lines.one_shot_up_to / 2 + 1
+            },
             chain: if self.peers == 1 { usize::MAX } else { 8 * MIB },
             direct: if self.path == Path::Peer { 0 } else { usize::MAX },
         };
@@ -119,7 +133,8 @@ impl Layout {
             network_depth: allhands_net::DEPTH,
             most_operands: abi::MAX_OPERANDS,
             crossovers: Some(crossovers),
-            low_latency_up_to: self.small_up_to,
+            low_latency_up_to: self.lines.one_shot_up_to,
+            low_latency_two_shot_up_to: self.lines.two_shot_up_to,
             ..Profile::gpu()
         }
     }
@@ -142,7 +157,7 @@ impl Layout {
         let parts = [
             ports * abi::PORT_BYTES,
             stripes * abi::STRIPE_PORT_BYTES,
-            ports * 2 * LINES_PER_THREAD * THREADS * LINE_BYTES,
+            (self.peers + ports) * 2 * SET_LINES * LINE_BYTES,
             ports * LANES * LINK_DEPTH * self.tile_bytes,
             stripes * LINK_DEPTH * self.stripe_tile_bytes,
         ];
@@ -175,19 +190,16 @@ impl Layout {
         }
     }
 
-    /// The launch of the kernel for small messages, if blocks of `bytes` are small.
+    /// The longest message of a plan that handles `bytes`. Ranks that share a GPU share its cache, and
+    /// shorter messages that stay in it repay their extra steps in a long call.
     #[inline]
-    pub(crate) fn small_grid(&self, bytes: usize) -> Option<Grid> {
-        let lines = bytes.div_ceil(LINE_PAYLOAD);
-        (bytes <= self.small_up_to && lines <= self.blocks * THREADS * LINES_PER_THREAD).then(
-            || Grid {
-                blocks: lines.div_ceil(THREADS / 2).min(self.blocks),
-                threads: match lines.div_ceil(THREADS / 2) <= self.blocks {
-                    true => lines.max(self.peers + 1).min(THREADS / 2).next_multiple_of(32),
-                    false => THREADS,
-                },
-            },
-        )
+    pub(crate) fn message_bytes(&self, algorithm: Algorithm, bytes: usize) -> usize {
+        let lanes = if algorithm == Algorithm::TwoShot { LANES } else { 1 };
+        let cached = self.cached_bytes / (self.blocks * self.peers * lanes) / KIB * KIB;
+        match algorithm.is_flat() && bytes >= 16 * MIB {
+            true => cached.max(8 * KIB).min(self.tile_bytes),
+            false => self.tile_bytes,
+        }
     }
 
     /// The thread blocks for a plan that handles `bytes`.
@@ -210,25 +222,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_layout_keeps_its_budget_and_covers_its_small_messages() {
-        for (path, budget) in [(Path::Peer, 57 * MIB), (Path::Host, 25 * MIB)] {
+    fn every_layout_keeps_its_budget() {
+        for (path, budget) in [(Path::Peer, 59 * MIB), (Path::Host, 26 * MIB)] {
             for (ranks, most) in
                 (1..=abi::MAX_RANKS).flat_map(|ranks| [0, 1, 7, 64, 999].map(|most| (ranks, most)))
             {
                 let layout = Layout::new(
                     path,
                     &Cluster::single(ranks),
-                    Blocks { most: Some(most), fewest: 4, resident: 132 },
+                    Blocks { most: Some(most), fewest: 4, resident: 132, sharers: 1 },
                 );
                 assert!(layout.arena_bytes() <= budget && layout.tile_bytes > 0, "{layout:?}");
+                assert!(layout.transfer_cut(0, true).1 >= SET_LINES * abi::LINE_PAYLOAD);
                 assert!((1..=most.max(1)).contains(&layout.blocks_for(usize::MAX / 2)));
-                for bytes in (0..20).flat_map(|power| [1 << power, (1 << power) + 1]) {
-                    let Some(grid) = layout.small_grid(bytes) else { continue };
-                    assert!(
-                        grid.blocks <= layout.blocks && (ranks..=THREADS).contains(&grid.threads)
-                    );
-                    assert!(grid.blocks * grid.threads * LINES_PER_THREAD * LINE_PAYLOAD >= bytes);
-                }
+                assert_eq!(layout.message_bytes(Algorithm::TwoShot, usize::MAX), layout.tile_bytes);
             }
         }
     }

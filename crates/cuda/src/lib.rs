@@ -20,6 +20,7 @@ mod group;
 mod kernels;
 mod launcher;
 mod layout;
+mod lines;
 mod lowering;
 mod memory;
 mod order;

@@ -98,6 +98,7 @@ fn encode(
         }
     };
     let sources = each.sources.iter().map(|place| (place, false));
+    let mut leads = abi::LEADS;
     for (place, is_target) in sources.chain(each.targets.iter().map(|place| (place, true))) {
         let (place, rank, block, lane) = match *place {
             Place::Input { rank, block } => (abi::INPUT, rank, block, 0),
@@ -110,7 +111,7 @@ fn encode(
         };
         entries.push(Entry {
             place,
-            action: action | (u8::from(is_target) * abi::IS_TARGET),
+            action: action | std::mem::take(&mut leads) | (u8::from(is_target) * abi::IS_TARGET),
             sources: narrow(each.sources.len())?,
             targets: narrow(each.targets.len())?,
             partials: narrow(partials)?,

@@ -70,6 +70,7 @@ impl Layout {
 
     pub(crate) fn profile(&self) -> Profile {
         let crossovers = Crossovers {
+            low_latency_two_shot: usize::MAX,
             two_shot: if self.ranks == 2 { 32 * KIB } else { 8 * KIB },
             chain: usize::MAX,
             direct: 16 * KIB,

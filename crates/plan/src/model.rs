@@ -144,10 +144,17 @@ impl Model {
             Algorithm::Halving => self.butterfly(self.rails, self.halvings),
             Algorithm::Hierarchical => self.hierarchical(case),
         };
-        let Profile { blocks, message_bytes, low_latency_up_to, .. } = self.profile;
-        let is_quick = (algorithm, self.machines) == (Algorithm::OneShot, 1.0)
+        let Profile { blocks, message_bytes, .. } = self.profile;
+        let quick_up_to = match (algorithm, case.collective) {
+            (Algorithm::OneShot, _) => Some(self.profile.low_latency_up_to),
+            (Algorithm::TwoShot, Collective::AllReduce) => {
+                Some(self.profile.low_latency_two_shot_up_to)
+            }
+            _ => None,
+        };
+        let is_quick = self.machines == 1.0
             && case.low_latency
-            && bytes <= low_latency_up_to;
+            && quick_up_to.is_some_and(|most| bytes <= most);
         let hop = f64::from(self.profile.hop_nanos) * if is_quick { LOW_LATENCY } else { 1.0 };
         let way = demand.local_hops * hop + demand.network_hops * self.network_hop;
         // A step that need not wait is taken to cost half a hop.

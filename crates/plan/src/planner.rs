@@ -46,6 +46,8 @@ pub struct Planner {
     model: Model,
     /// Only on one machine.
     crossovers: Option<Crossovers>,
+    /// The least size that is too large for two-shot's low-latency protocol.
+    quick_two_shot_until: usize,
     one_order: bool,
     /// By collective.
     low_latency: Vec<bool>,
@@ -62,6 +64,7 @@ impl Planner {
         let mut planner = Self {
             model: Model::new(&layout, profile),
             crossovers: profile.crossovers.filter(|_| layout.machines() == 1),
+            quick_two_shot_until: profile.low_latency_two_shot_up_to + 1,
             layout,
             one_order: policy::wants_one_order(settings),
             low_latency: low_latency.collect(),
@@ -211,9 +214,11 @@ impl Planner {
             self.crossovers.filter(|_| !verdicts.are_stand_ins).map_or(0, |it| it.direct);
         let time = |algorithm, bytes| self.predict(algorithm, collective, bytes).total();
 
+        let quick_until =
+            self.quick_two_shot_until * usize::from(self.low_latency[collective as usize]);
         let choose = |bytes: usize| {
             let by_measurement = measured.and_then(|crossovers| {
-                preference(collective, crossovers, bytes).into_iter().find(is_open)
+                preference(collective, crossovers, bytes, quick_until).into_iter().find(is_open)
             });
             let staged = by_measurement.or_else(|| {
                 let open = Algorithm::ALL.into_iter().filter(|it| *it != Direct && is_open(it));
@@ -228,7 +233,12 @@ impl Planner {
         };
 
         let mut starts = match measured {
-            Some(crossovers) => vec![crossovers.two_shot, crossovers.chain],
+            Some(crossovers) => vec![
+                crossovers.two_shot,
+                crossovers.low_latency_two_shot,
+                quick_until,
+                crossovers.chain,
+            ],
             None => Vec::new(),
         };
         starts.extend((3..=LARGEST_POWER).map(|power| 1 << power).chain([0, direct_from]));
@@ -249,10 +259,20 @@ impl Planner {
 }
 
 /// The order of merit that an executor has measured.
-fn preference(collective: Collective, crossovers: Crossovers, bytes: usize) -> [Algorithm; 3] {
+fn preference(
+    collective: Collective,
+    crossovers: Crossovers,
+    bytes: usize,
+    quick_until: usize,
+) -> [Algorithm; 3] {
     use Algorithm::*;
     match collective {
         Collective::Broadcast if bytes >= crossovers.chain => [Ring, OneShot, TwoShot],
+        Collective::AllReduce
+            if (crossovers.low_latency_two_shot..quick_until).contains(&bytes) =>
+        {
+            [TwoShot, OneShot, Ring]
+        }
         _ if bytes >= crossovers.two_shot => [TwoShot, OneShot, Ring],
         _ => [OneShot, TwoShot, Ring],
     }

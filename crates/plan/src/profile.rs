@@ -11,6 +11,8 @@ const KIB: usize = 1 << 10;
 pub struct Crossovers {
     /// For all-reduce and reduce.
     pub two_shot: usize,
+    /// For an all-reduce that two-shot's low-latency protocol can take.
+    pub low_latency_two_shot: usize,
     /// For broadcast.
     pub chain: usize,
     /// For any collective whose buffers all ranks can reach.
@@ -35,6 +37,8 @@ pub struct Profile {
     pub crossovers: Option<Crossovers>,
     /// The largest block for which one-shot has a low-latency protocol on one machine.
     pub low_latency_up_to: usize,
+    /// The like for a two-shot all-reduce.
+    pub low_latency_two_shot_up_to: usize,
     /// Nanoseconds for a call that moves nothing.
     pub call_nanos: u32,
     /// Nanoseconds from a step of one rank to the step of a neighbour that waits for it.
@@ -56,6 +60,7 @@ impl Profile {
             most_operands: usize::MAX,
             crossovers: None,
             low_latency_up_to: 0,
+            low_latency_two_shot_up_to: 0,
             call_nanos: 150,
             hop_nanos: 220,
             proxy_nanos: 0,

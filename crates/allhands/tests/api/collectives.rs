@@ -284,6 +284,14 @@ fn each_algorithm_matches_the_reference_when_forced() {
 }
 
 #[test]
+fn two_shot_matches_the_reference_even_with_fewer_elements_than_ranks() {
+    for ranks in [2, 5, 8] {
+        let world = World::threads(ranks).with(&[("NCCL_ALGO", "TwoShot")]);
+        world.run(|rank| check_up_to(rank, 700, Order::OfRanks, 512 << 10));
+    }
+}
+
+#[test]
 fn ranks_on_several_machines_match_the_reference() {
     for machines in ["ab", "aabb", "abacba", "abcdefghi"] {
         World::spread(machines).run(|rank| check_all(rank, 800, Order::Any));

@@ -49,6 +49,37 @@ fn calls_stay_in_order_across_streams() {
     });
 }
 
+#[test]
+#[ignore = "needs a GPU: run tools/gpu-suite"]
+fn old_lines_are_not_taken_when_their_flags_come_round_again() {
+    const FLAG_PERIOD: usize = 4096;
+    const ONE_SHOT: usize = 32 << 10;
+    const TWO_SHOT: usize = 300 << 10;
+    const SENT: usize = 8 << 10;
+    World::processes(4).run(|rank| {
+        let sum_and_pass = |rank: &Rank, offset, summed, sent| {
+            let mut group = Group::new();
+            let (next, previous) = ((rank.rank + 1) % 4, (rank.rank + 3) % 4);
+            let (outgoing, incoming) =
+                (send(rank, offset, sent, next), receive(rank, offset + summed, sent, previous));
+            for call in [rank.on_stream(rank.sum(offset, summed)), outgoing, incoming] {
+                group.add(&rank.communicator, call).unwrap();
+            }
+            group.run().unwrap();
+        };
+        for period in 1..=4 {
+            rank.write(0, &vec![period; LARGE]);
+            let long = [(0, ONE_SHOT), (1 << 20, TWO_SHOT)];
+            long.iter().for_each(|&(offset, bytes)| sum_and_pass(rank, offset, bytes, SENT));
+            (long.len()..FLAG_PERIOD).for_each(|_| sum_and_pass(rank, 2 << 20, 8, 8));
+            rank.communicator.synchronize().unwrap();
+            for (offset, bytes) in long {
+                assert!(rank.read(offset, bytes + SENT) == vec![4 * period; bytes + SENT]);
+            }
+        }
+    });
+}
+
 fn replay_among_eager_calls(world: World<'_>) {
     let all_captured = Barrier::new(world.ranks / world.processes);
     world.run(|rank| {

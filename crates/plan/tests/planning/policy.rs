@@ -13,11 +13,26 @@ fn choices(
     collective: Collective,
     data_type: DataType,
 ) -> Result<(Algorithm, Algorithm, bool)> {
-    let crossovers = Some(Crossovers { two_shot: 100, chain: 100, direct: 100 });
+    let crossovers =
+        Some(Crossovers { two_shot: 100, low_latency_two_shot: 50, chain: 100, direct: 100 });
     let policy = planner(&Cluster::single(4), &Profile { crossovers, ..Profile::host() }, settings);
     let (small, large) =
         (policy.choose(collective, data_type, 99)?, policy.choose(collective, data_type, 100)?);
     Ok((small.staged, large.staged, large.try_direct))
+}
+
+#[test]
+fn an_all_reduce_takes_two_shot_early_only_while_that_has_low_latency() {
+    let crossovers =
+        Some(Crossovers { two_shot: 100, low_latency_two_shot: 50, chain: 100, direct: 100 });
+    let profile = Profile { crossovers, low_latency_two_shot_up_to: 70, ..Profile::host() };
+    let staged = |protocol, collective| {
+        let policy = planner(&Cluster::single(4), &profile, &[("NCCL_PROTO", protocol)]);
+        [49, 50, 70, 71].map(|bytes| policy.choose(collective, DataType::U8, bytes).unwrap().staged)
+    };
+    assert_eq!(staged("ALL", AllReduce), [OneShot, TwoShot, TwoShot, OneShot]);
+    assert_eq!(staged("ALL", Reduce), [OneShot; 4]);
+    assert_eq!(staged("Simple", AllReduce), [OneShot; 4]);
 }
 
 #[test]
