@@ -77,7 +77,8 @@ INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];"
 // Data is read and written once, so it goes past the first-level cache.
 template <class T> INLINE T load_data(const char* from) { return __ldcg(reinterpret_cast<const T*>(from)); }
 
-// What has been read leaves the second-level cache first, so that tiles on their way can stay.
+// What has been read makes room for the tiles on their way. Despite its name, the hint is measured to
+// act on the second-level cache.
 template <> INLINE uint4 load_data(const char* from) {
     uint4 pack;
     asm volatile("ld.relaxed.gpu.global.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -128,7 +128,7 @@ INLINE bool part(const Greeting& greeting) {
     const Comm& comm = greeting.comm;
     const u32 peer = threadIdx.x;
     store_release(&port(comm, peer, comm.rank)->parted, greeting.number);
-    return offer_stands(greeting) && wait_to_reach(comm, peer, &port(comm, comm.rank, peer)->parted, greeting.number);
+    return wait_to_reach(comm, peer, &port(comm, comm.rank, peer)->parted, greeting.number);
 }
 
 // Takes back a failed rank's offer, and gives the peers that took it time to notice or to finish.
@@ -168,7 +168,8 @@ INLINE bool run(const PlanArguments& arguments, const Greeting& greeting, Operan
             has_heard = true;
         }
     }
-    return !is_direct || !any_failed(!part(greeting));
+    // What this rank made of a retracted input is in its peers' outputs, so they must not be let go.
+    return !is_direct || !(any_failed(!offer_stands(greeting)) || any_failed(!part(greeting)));
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void run_plan(const __grid_constant__ PlanArguments arguments) {
