@@ -22,7 +22,8 @@ impl<F: Flags> Lease<F> {
         Self { flags, rank }
     }
 
-    /// Runs `touch`, which may use peers' buffers, unless the lease is revoked.
+    /// Runs `touch`, which may use peers' buffers, unless the lease is revoked. Gives nothing if it is
+    /// revoked meanwhile, as an owner that lost patience may have changed what was read.
     #[inline]
     pub fn while_held<T>(&self, touch: impl FnOnce() -> T) -> Option<T> {
         struct Inside<'a, F: Flags>(&'a Lease<F>);
@@ -35,7 +36,11 @@ impl<F: Flags> Lease<F> {
         self.flags.store(1 + self.rank, 1, Release);
         let _inside = Inside(self);
         self.flags.fence(SeqCst);
-        (self.flags.load(REVOKED, Relaxed) == 0).then(touch)
+        let is_held = || self.flags.load(REVOKED, Relaxed) == 0;
+        let outcome = is_held().then(touch)?;
+        // The reads of `touch` come before the second look.
+        self.flags.fence(Acquire);
+        is_held().then_some(outcome)
     }
 
     /// Ends the lease for all ranks, for good.

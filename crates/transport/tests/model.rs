@@ -177,6 +177,17 @@ fn nobody_touches_a_buffer_once_its_lease_is_returned() {
 }
 
 #[test]
+fn what_was_made_while_a_lease_was_revoked_is_dropped() {
+    explore(2, 3, Damage::None, |model, rank| {
+        let lease = Lease::new(model.clone(), rank);
+        if rank == 0 {
+            assert_eq!(lease.while_held(|| 7), Some(7));
+            assert_eq!(lease.while_held(|| lease.revoke()), None);
+        }
+    });
+}
+
+#[test]
 #[should_panic(expected = "Causality violation")]
 fn the_model_notices_a_link_without_release() {
     link(Damage::RelaxedStores);
