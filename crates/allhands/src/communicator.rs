@@ -190,6 +190,7 @@ impl Communicator {
 
     /// Fails if the communicator has failed, also in work that was queued earlier. It takes no
     /// lock and makes no CUDA call.
+    #[inline]
     pub fn check(&self) -> Result<()> {
         self.executor.check(&self.membership)
     }

@@ -75,6 +75,7 @@ impl Executor {
     }
 
     /// Fails if queued work has, or the communicator. It takes no lock and makes no CUDA call.
+    #[inline]
     pub(crate) fn check(&self, membership: &Membership) -> Result<()> {
         match self {
             Self::Host(_) => membership.check(),

@@ -1,4 +1,4 @@
-use std::{fmt, ptr};
+use std::{fmt, mem, ptr};
 
 use allhands_core::{Request, self_copies};
 
@@ -27,6 +27,8 @@ use crate::{Call, Communicator, Result};
 pub struct Group<'a> {
     batches: Vec<Batch<'a>>,
     calls: usize,
+    /// The room of an earlier batch, for the next.
+    spare: Vec<Request>,
 }
 
 struct Batch<'a> {
@@ -44,7 +46,7 @@ impl<'a> Group<'a> {
     }
 
     /// Adds `call` on `communicator`, if it is valid.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, communicator: &'a Communicator, call: Call<'a>) -> Result<()> {
         let Some(request) = communicator.admit(&call)? else { return Ok(()) };
         communicator.log(&request);
@@ -55,7 +57,7 @@ impl<'a> Group<'a> {
             .unwrap_or_else(|| {
                 self.batches.push(Batch {
                     communicator,
-                    requests: Vec::new(),
+                    requests: mem::take(&mut self.spare),
                     first_collective: usize::MAX,
                 });
                 self.batches.len() - 1
@@ -74,10 +76,31 @@ impl<'a> Group<'a> {
     /// If a call fails once it has started, the communicators whose calls it cut short fail too.
     #[inline]
     pub fn run(mut self) -> Result<()> {
+        self.run_batches()
+    }
+
+    /// Like [`run`](Self::run), but leaves the group empty, with its memory, for more calls.
+    #[inline(always)]
+    pub fn run_and_clear(&mut self) -> Result<()> {
+        let outcome = self.run_batches();
+        while let Some(batch) = self.batches.pop() {
+            self.spare = batch.requests;
+        }
+        self.spare.clear();
+        self.calls = 0;
+        outcome
+    }
+
+    #[inline(always)]
+    fn run_batches(&mut self) -> Result<()> {
         // Sends differ between ranks, so they must not affect the order of the collectives.
-        self.batches.sort_by_key(|batch| batch.first_collective);
+        if self.batches.len() > 1 {
+            self.batches.sort_by_key(|batch| batch.first_collective);
+        }
         for batch in &mut self.batches {
-            batch.requests.sort_by_key(Request::is_transfer);
+            if batch.first_collective != usize::MAX {
+                batch.requests.sort_by_key(Request::is_transfer);
+            }
             self_copies(&batch.requests, batch.communicator.rank())?;
             batch.communicator.check()?;
         }
@@ -85,6 +108,11 @@ impl<'a> Group<'a> {
             // SAFETY: the requests are valid, and the calls' borrows last as long as the group.
             return unsafe { communicator.executor.run(requests) };
         }
+        self.run_together()
+    }
+
+    #[inline(never)]
+    fn run_together(&self) -> Result<()> {
         let on_gpus = self.batches.iter().filter_map(|batch| match &*batch.communicator.executor {
             Executor::Cuda(executor) => Some((&**executor, &batch.requests[..])),
             Executor::Host(_) => None,

@@ -4,7 +4,7 @@ use std::slice;
 use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
-use allhands_core::{Kind, Request, Result, Signature, lock, self_copies};
+use allhands_core::{Kind, Request, Result, lock, self_copies};
 use allhands_sys::Backoff;
 
 use crate::arithmetic::{self, Target};
@@ -72,11 +72,7 @@ impl<'a> Batch<'a> {
         for request in
             requests.iter().filter(|request| request.is_transfer_with_peer(membership.rank()))
         {
-            membership.record(Signature::of(request));
-            // A small send does not wait, and so would not find out.
-            if request.kind == Kind::Send && membership.is_gone(request.root) {
-                return Err(membership.raise(membership.departure_of(request.root)));
-            }
+            executor.record_transfer(request)?;
             state.endpoint.reach.open(request.root).map_err(|error| membership.raise(error))?;
             // SAFETY: the caller's promise.
             unsafe { state.transfers.add(request, membership) };

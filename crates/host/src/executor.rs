@@ -139,6 +139,20 @@ impl Executor {
                 [request @ Request { kind: Kind::Collective(collective), .. }] => {
                     self.run_other(request, *collective)
                 }
+                [send @ Request { kind: Kind::Send, .. }] => {
+                    self.run_transfers(Some(send), None, requests)
+                }
+                [receive @ Request { kind: Kind::Receive, .. }] => {
+                    self.run_transfers(None, Some(receive), requests)
+                }
+                [
+                    send @ Request { kind: Kind::Send, .. },
+                    receive @ Request { kind: Kind::Receive, .. },
+                ]
+                | [
+                    receive @ Request { kind: Kind::Receive, .. },
+                    send @ Request { kind: Kind::Send, .. },
+                ] => self.run_transfers(Some(send), Some(receive), requests),
                 _ => self.run_batch(requests),
             }
         }
@@ -202,12 +216,51 @@ impl Executor {
             self.membership.finish(call.number);
             return Ok(());
         }
-        self.resume(state, Collective::of_one_shot(call, flat))
+        self.resume(state, Some(Collective::of_one_shot(call, flat)))
+    }
+
+    /// Likewise a send, a receive or one of each, which are all of `requests`, if they are short.
+    #[inline(never)]
+    unsafe fn run_transfers(
+        &self,
+        send: Option<&Request>,
+        receive: Option<&Request>,
+        requests: &[Request],
+    ) -> Result<()> {
+        let (membership, mut state) = (&*self.membership, lock(&self.state));
+        let transfers = &mut state.transfers;
+        let Some(exchange) = transfers.exchange(send, receive, membership) else {
+            drop(state);
+            // SAFETY: the promise of `run`'s caller.
+            return unsafe { self.run_batch(requests) };
+        };
+        membership.check()?;
+        requests.iter().try_for_each(|request| self.record_transfer(request))?;
+        let unwinding = Unwinding(membership);
+        // SAFETY: as above.
+        let outcome = unsafe { exchange.run(Backoff::new(self.crowded)) };
+        mem::forget(unwinding);
+        let Some(late) = outcome.map_err(|error| self.fail(error))? else { return Ok(()) };
+        // SAFETY: as above.
+        unsafe { transfers.add(late, membership) };
+        self.resume(state, None)
+    }
+
+    /// Enters a transfer with a peer in the flight record.
+    #[inline(always)]
+    pub(crate) fn record_transfer(&self, request: &Request) -> Result<()> {
+        let membership = &self.membership;
+        membership.record(Signature::of(request));
+        // A small send does not wait, and so would not find out.
+        if request.kind == Kind::Send && membership.is_gone(request.root) {
+            return Err(membership.raise(membership.departure_of(request.root)));
+        }
+        Ok(())
     }
 
     #[inline(never)]
-    fn resume(&self, state: MutexGuard<'_, State>, current: Collective<'_>) -> Result<()> {
-        drive(&mut [Batch::new(self, state, &[], Some(current))])
+    fn resume(&self, state: MutexGuard<'_, State>, current: Option<Collective<'_>>) -> Result<()> {
+        drive(&mut [Batch::new(self, state, &[], current)])
     }
 
     /// Enters the call in the flight record, before any buffer is touched: a bad one ends the process.

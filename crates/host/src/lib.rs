@@ -7,6 +7,7 @@ mod arithmetic;
 mod batch;
 mod collective;
 mod endpoint;
+mod exchange;
 mod executor;
 mod flat;
 mod interpreter;

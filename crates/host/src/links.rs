@@ -127,6 +127,12 @@ impl<const DEPTH: usize> Lane<DEPTH> {
         Self { local, channel }
     }
 
+    /// The ends to the ranks of this machine, by their indices on it.
+    #[inline(always)]
+    pub(crate) fn locals(&mut self) -> &mut [Duplex<DEPTH>] {
+        &mut self.local
+    }
+
     #[inline(always)]
     fn local(&mut self, reach: &Reach, rank: usize) -> Option<&mut Duplex<DEPTH>> {
         Some(&mut self.local[reach.membership.machines().local_index(rank)?])

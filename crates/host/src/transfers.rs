@@ -8,16 +8,17 @@ use allhands_net::Label;
 
 use crate::Progress;
 use crate::arithmetic::{Copying, Target};
+use crate::exchange::Exchange;
 use crate::layout::{Layout, TRANSFER_DEPTH};
 use crate::links::{Lane, Reach};
 
 /// Messages are cut finer than a slot until they fill the link, so that both ends work at once; but
 /// not finer than this, in shared memory and where each tile costs a system call.
-const SMALLEST_TILE: usize = 16 << 10;
+const SMALLEST_TILE: usize = 32 << 10;
 const SMALLEST_NETWORK_TILE: usize = 64 << 10;
 
 /// From this size a tile's buffer is worth [trading](allhands_transport::Duplex::trade).
-const TRADES_FROM: usize = 2 << 10;
+pub(crate) const TRADES_FROM: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
 struct Transfer {
@@ -109,6 +110,23 @@ impl Transfers {
             done: 0,
             answers: is_local,
         });
+    }
+
+    /// The short way to run a send and a receive alone, if there is one.
+    #[inline(always)]
+    pub(crate) fn exchange<'a, 'r>(
+        &'a mut self,
+        send: Option<&'r Request>,
+        receive: Option<&'r Request>,
+        membership: &Membership,
+    ) -> Option<Exchange<'a, 'r>> {
+        Exchange::new(
+            self.lane.locals(),
+            send,
+            receive,
+            SMALLEST_TILE.min(self.layout.transfer),
+            membership,
+        )
     }
 
     /// Moves a tile of each queue that can.

@@ -22,12 +22,8 @@ const SCALAR_ON_HOST: c_int = 1;
 
 #[inline(always)]
 fn submit(comm: Arc<Comm>, call: Call<'static>) -> Result<Code> {
-    let communicator = comm.open()?;
-    if !group::is_open() {
-        return communicator.run(call).map(|()| Code::Success);
-    }
-    communicator.validate(&call)?;
-    group::defer(comm, call)
+    if group::is_open() { group::defer(comm, call) } else { comm.open()?.run(call) }?;
+    Ok(Code::Success)
 }
 
 /// # Safety

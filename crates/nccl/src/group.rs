@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::mem::{self, ManuallyDrop};
+use std::ptr;
 use std::sync::Arc;
 
 use allhands::{Call, Error, Group, Result};
@@ -27,11 +28,16 @@ pub(crate) struct Making {
     pub(crate) is_blocking: bool,
 }
 
-/// The calls that move data. Each is taken out to run, while its communicator stays borrowed.
-type Calls = Vec<(Arc<Comm>, Option<Call<'static>>)>;
+/// The calls that move data.
+#[derive(Default)]
+struct Calls {
+    group: Group<'static>,
+    /// What `group` borrows, and so dropped after it.
+    comms: Vec<Arc<Comm>>,
+}
 
 struct Open {
-    calls: Calls,
+    calls: Option<Box<Calls>>,
     deferred: Vec<Deferred>,
     failure: Option<Error>,
 }
@@ -45,7 +51,7 @@ thread_local! {
 
 thread_local! {
     /// The room of the last group, for the next.
-    static SPARE: Cell<Calls> = const { Cell::new(Vec::new()) };
+    static SPARE: Cell<Option<Box<Calls>>> = const { Cell::new(None) };
 }
 
 #[inline]
@@ -70,16 +76,19 @@ pub(crate) fn submit(deferred: impl IntoIterator<Item = Deferred>) -> Result<Cod
 }
 
 /// Adds a call that moves data to the open group.
-#[inline]
-pub(crate) fn defer(comm: Arc<Comm>, call: Call<'static>) -> Result<Code> {
-    OPEN.with_borrow_mut(|open| {
-        open.admit(Some(comm.is_blocking))?;
-        if open.calls.capacity() == 0 {
-            open.calls = SPARE.try_with(Cell::take).unwrap_or_default();
-        }
-        open.calls.push((comm, Some(call)));
-        Ok(Code::Success)
-    })
+#[inline(always)]
+pub(crate) fn defer(comm: Arc<Comm>, call: Call<'static>) -> Result<()> {
+    // SAFETY: it does not move while `comm` lives, and `Calls` keeps that for as long as it is used.
+    let communicator = unsafe { &*ptr::from_ref(comm.open()?) };
+    // SAFETY: it lasts as long as this thread. A closure would copy the call twice more.
+    let mut open = unsafe { &*OPEN.with(ptr::from_ref) }.borrow_mut();
+    open.admit(Some(comm.is_blocking))?;
+    let spare = || SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
+    let Calls { group, comms } = &mut **open.calls.get_or_insert_with(spare);
+    if comms.last().is_none_or(|last| !Arc::ptr_eq(last, &comm)) {
+        comms.push(comm);
+    }
+    group.add(communicator, call)
 }
 
 impl Deferred {
@@ -102,11 +111,11 @@ impl Deferred {
 }
 
 impl Open {
-    const EMPTY: Self = Self { calls: Vec::new(), deferred: Vec::new(), failure: None };
+    const EMPTY: Self = Self { calls: None, deferred: Vec::new(), failure: None };
 
     #[inline]
     fn admit(&self, is_blocking: Option<bool>) -> Result<()> {
-        let earlier = self.calls.first().map(|(comm, _)| comm.is_blocking);
+        let earlier = self.calls.as_ref().map(|calls| calls.comms[0].is_blocking);
         let earlier = earlier.or_else(|| self.deferred.iter().find_map(Deferred::is_blocking));
         if earlier.zip(is_blocking).is_some_and(|(earlier, next)| earlier != next) {
             return Err(Error::invalid_argument(
@@ -123,17 +132,17 @@ impl Open {
         admitted
     }
 
-    #[inline]
+    #[inline(never)]
     fn finish(self) -> Result<Code> {
         let Self { calls, deferred, failure } = self;
         let makes = deferred.iter().any(|each| matches!(each, Deferred::Make(_)));
-        let moved = match failure {
-            Some(error) => Err(error.within("an earlier call of the group failed")),
-            None if calls.is_empty() => Ok(()),
-            None if makes => {
+        let moved = match (failure, calls) {
+            (Some(error), _) => Err(error.within("an earlier call of the group failed")),
+            (None, None) => Ok(()),
+            (None, Some(_)) if makes => {
                 Err(Error::invalid_usage("a group cannot both make communicators and move data"))
             }
-            None => move_data(calls),
+            (None, Some(calls)) => move_data(calls),
         };
         if let Err(error) = moved {
             deferred.into_iter().for_each(Deferred::cancel);
@@ -143,15 +152,11 @@ impl Open {
     }
 }
 
-#[inline]
-fn move_data(mut calls: Calls) -> Result<()> {
-    let mut group = Group::new();
-    for (comm, call) in &mut calls {
-        group.add(comm.ready()?, call.take().expect("a call runs once"))?;
-    }
-    let outcome = group.run();
-    calls.clear();
-    let _ = SPARE.try_with(|spare| spare.set(calls));
+#[inline(always)]
+fn move_data(mut calls: Box<Calls>) -> Result<()> {
+    let outcome = calls.group.run_and_clear();
+    calls.comms.clear();
+    let _ = SPARE.try_with(|spare| spare.set(Some(calls)));
     outcome
 }
 
@@ -203,13 +208,17 @@ fn end(ending: Deferred) -> Result<Code> {
     }
 }
 
-/// Closes one level, and returns the group if that was the outermost.
-#[inline]
-fn close() -> Result<Option<Open>> {
+/// Closes one level, and returns whether that was the outermost.
+#[inline(always)]
+fn close() -> Result<bool> {
     let depth =
         DEPTH.get().checked_sub(1).ok_or_else(|| Error::invalid_usage("no group is open"))?;
     DEPTH.set(depth);
-    Ok((depth == 0).then(|| OPEN.with_borrow_mut(|open| mem::replace(&mut **open, Open::EMPTY))))
+    Ok(depth == 0)
+}
+
+fn take_open() -> Open {
+    OPEN.with_borrow_mut(|open| mem::replace(&mut **open, Open::EMPTY))
 }
 
 export! {
@@ -219,11 +228,21 @@ export! {
     }
 
     fn ncclGroupEnd() {
-        close()?.map_or(Ok(Code::Success), Open::finish)
+        if !close()? {
+            return Ok(Code::Success);
+        }
+        // Most groups only move data.
+        let is_plain = |open: &mut Open| open.deferred.is_empty() && open.failure.is_none();
+        match OPEN.with_borrow_mut(|open| if is_plain(open) { open.calls.take() } else { None }) {
+            Some(calls) => move_data(calls).map(|()| Code::Success),
+            None => take_open().finish(),
+        }
     }
 
     fn ncclGroupSimulateEnd(_info: *mut c_void) {
-        close()?.into_iter().flat_map(|open| open.deferred).for_each(Deferred::cancel);
+        if close()? {
+            take_open().deferred.into_iter().for_each(Deferred::cancel);
+        }
         Err(crate::unsupported::error())
     }
 }
