@@ -47,13 +47,14 @@ with_mpirun() {
 
 # Usage: nccl_test LIBRARY RANKS PROGRAM [FLAG...]
 # Runs a program of nccl-tests, built with MPI=1 in $NCCL_TESTS, with LIBRARY (if any) preloaded.
-# With APART=N, every N ranks pretend to be a machine of their own.
+# With APART=N, every N ranks pretend to be a machine of their own. Ranks that share a GPU get BLOCKS
+# thread blocks each, or else 128 between them.
 nccl_test() {
     local library=$1 ranks=$2 program=$3 sharing=() apart=()
     shift 3
     # shellcheck disable=SC2016 # Each rank expands it.
     [ -z "${APART:-}" ] || apart=(sh -c 'NCCL_HOSTID=host$((OMPI_COMM_WORLD_RANK / APART)) exec "$@"' -)
-    [ "$ranks" -le "$gpus" ] || sharing=(NCCL_TESTS_DEVICE=0 NCCL_MAX_CTAS=$((128 / ranks)))
+    [ "$ranks" -le "$gpus" ] || sharing=(NCCL_TESTS_DEVICE=0 NCCL_MAX_CTAS="${BLOCKS:-$((128 / ranks))}")
     with_mpirun "$ranks" "${apart[@]}" env "${sharing[@]}" LD_PRELOAD="$library" "$NCCL_TESTS/${program}_perf" "$@"
 }
 

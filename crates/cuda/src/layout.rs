@@ -117,7 +117,11 @@ impl Layout {
 
     pub(crate) fn profile(&self) -> Profile {
         let crossovers = Crossovers {
-            two_shot: if self.peers == 1 { 8 * MIB } else { 2 * MIB / self.peers },
+            two_shot: match self.path {
+                _ if self.peers == 1 => 8 * MIB,
+                Path::Peer => 2 * MIB / self.peers,
+                Path::Host => 96 * KIB / self.peers,
+            },
             low_latency_two_shot: if self.peers == 1 {
                 usize::MAX
             } else {
