@@ -67,7 +67,7 @@ impl Flat {
             self.repost(call, end);
             return Ok(Progress::Advanced);
         }
-        self.fetch_round(call, end);
+        self.claim_next_slot(call, end);
         if let Awaiting::Shares = self.awaiting {
             self.reduce_own_slice(call, end);
             self.awaiting = Awaiting::Results;
@@ -103,25 +103,14 @@ impl Flat {
         self.post_input(Some(heard), call, end);
     }
 
-    /// Sends for the lines that this rank is about to read, and for those that it will write next,
-    /// which the round has freed. Between two ranks they are the same.
+    /// Sends for the lines that this rank will write next, which the round has freed. Between two
+    /// ranks it is about to read them too. Among more, those who wait would take the flag's line back.
     #[inline(always)]
-    fn fetch_round(&self, call: &Call<'_>, end: &Endpoint) {
-        let (pitch, pattern, root) = (self.pitch(), call.pattern, call.request.root);
-        let bytes = self.parts(call, end) * pitch;
-        if pattern.senders.includes(end.rank, root) {
-            let slot = end.next_slot();
-            cache::claim(slot.address(), slot.payload(bytes) + bytes - slot.address());
-        }
-        if end.ranks > 2 && pattern.receivers.includes(end.rank, root) {
-            for peer in peers(end.rank, end.ranks).filter(|&it| pattern.senders.includes(it, root))
-            {
-                let address = match self.awaiting {
-                    Awaiting::Results => end.slot_of(peer).payload(pitch),
-                    _ => self.tile_from(peer, 0, call, end),
-                };
-                cache::fetch(address, pitch);
-            }
+    fn claim_next_slot(&self, call: &Call<'_>, end: &Endpoint) {
+        if call.pattern.senders.includes(end.rank, call.request.root) {
+            let (slot, bytes) = (end.next_slot(), self.parts(call, end) * self.pitch());
+            let start = slot.address() + if end.ranks == 2 { 0 } else { cache::LINE };
+            cache::claim(start, (slot.payload(bytes) + bytes).saturating_sub(start));
         }
     }
 

@@ -71,7 +71,11 @@ impl Layout {
     pub(crate) fn profile(&self) -> Profile {
         let crossovers = Crossovers {
             low_latency_two_shot: usize::MAX,
-            two_shot: if self.ranks == 2 { 32 * KIB } else { 8 * KIB },
+            two_shot: if self.ranks == 2 {
+                32 * KIB
+            } else {
+                (32 * KIB / self.ranks).clamp(KIB, 8 * KIB)
+            },
             chain: usize::MAX,
             direct: 16 * KIB,
         };

@@ -1,52 +1,51 @@
 //! Getting cache lines from one core to another.
 
+use std::arch::asm;
 use std::sync::LazyLock;
 
-pub(super) const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 
-/// Hints start a short message's lines on their way all at once. Beyond this the processor's own
-/// prefetchers do as well.
+/// Hints start a short message's lines on their way all at once. A longer one is
+/// [claimed as it is written](claims_until).
 const MOST_BYTES: usize = 4 << 10;
+
+/// How the name of an x86-64 processor's maker starts.
+static VENDOR: LazyLock<[u8; 4]> = LazyLock::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes();
+    #[cfg(not(target_arch = "x86_64"))]
+    [0; 4]
+});
 
 /// Whether to keep a message of `bytes` out of lines that another core has read but not written.
 /// AMD's cores take four to eight times as long to write those. A short message hides it.
 #[inline(always)]
 pub(crate) fn shuns_shared_lines(bytes: usize) -> bool {
-    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
-        #[cfg(target_arch = "x86_64")]
-        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
-        #[cfg(not(target_arch = "x86_64"))]
-        false
-    });
-    bytes >= 2 << 10 && *IS_AMD
+    bytes >= 2 << 10 && *VENDOR == *b"Auth"
 }
 
-macro_rules! hint {
-    ($(#[$doc:meta])* $name:ident, $x86:literal, $arm:literal) => {
-        $(#[$doc])*
-        #[inline(always)]
-        pub(crate) fn $name(address: usize, bytes: usize) {
-            let (mut line, end) = (address, address + bytes.min(MOST_BYTES));
-            while line < end {
-                // SAFETY: a hint accesses nothing. An x86-64 that lacks it takes it for a no-op.
-                unsafe {
-                    #[cfg(target_arch = "x86_64")]
-                    std::arch::asm!($x86, in(reg) line, options(nostack, readonly, preserves_flags));
-                    #[cfg(target_arch = "aarch64")]
-                    std::arch::asm!($arm, in(reg) line, options(nostack, readonly, preserves_flags));
-                }
-                line += LINE;
-            }
+/// Takes lines that this core will write away from the others.
+#[inline(always)]
+pub(crate) fn claim(address: usize, bytes: usize) {
+    let (mut line, end) = (address, address + bytes.min(MOST_BYTES));
+    while line < end {
+        // SAFETY: a hint accesses nothing. An x86-64 that lacks it takes it for a no-op.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
-    };
+        line += LINE;
+    }
 }
 
-hint! {
-    /// Fetches lines that this core will read.
-    fetch, "prefetcht0 [{}]", "prfm pldl1keep, [{}]"
-}
+/// How far ahead of its stores a long loop claims lines.
+pub(super) const AHEAD: usize = 1536;
 
-hint! {
-    /// Takes lines that this core will write away from the others.
-    claim, "prefetchw [{}]", "prfm pstl1keep, [{}]"
+/// The offset up to which a loop that ends at `end` claims lines. Stores wait for their lines in
+/// order, so this has more on their way at once. Intel's cores gain a fifth; AMD's lose a tenth.
+#[inline(always)]
+pub(super) fn claims_until(end: usize) -> usize {
+    if end > AHEAD && *VENDOR == *b"Genu" { end - AHEAD } else { 0 }
 }

@@ -136,7 +136,12 @@ pub(super) unsafe fn interleave(level: Level, first: Copying, later: Copying) {
 /// Both are the same whole number of lines, and only `first` streams.
 #[inline(always)]
 unsafe fn blocks<I: Isa>(first: Copying, later: Copying) {
+    let claims_until = cache::claims_until(first.bytes);
     for offset in (0..first.bytes).step_by(LINE) {
+        if offset + LINE <= claims_until {
+            let cached = [first.target, later.target].into_iter().filter(|target| !target.streams);
+            cached.for_each(|target| cache::claim(target.address + offset + cache::AHEAD, LINE));
+        }
         // SAFETY: the block lies within both, and a target that streams is aligned.
         unsafe {
             let read = |source: usize| ((source + offset) as *const [u8; LINE]).read_unaligned();

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::isa::{self, Isa, Level, STREAM_BYTES};
 use super::number::{Lane, Number, each};
-use super::{Job, Kernel, Source};
+use super::{Job, Kernel, Source, cache};
 
 const SUM: u8 = Fold::Sum as u8;
 const PRODUCT: u8 = Fold::Product as u8;
@@ -98,7 +98,12 @@ unsafe fn blocks<T: Lane, I: Isa, const N: usize, const FOLD: u8>(
     let Job { sources, targets, partials, divisor, .. } = *job;
     let (first, rest) = sources.split_first().expect("a reduction has a source");
     let block = size_of::<[T; N]>();
+    let claims_until = if N > 4 { cache::claims_until(end) } else { 0 };
     while offset + block <= end {
+        if offset + block <= claims_until {
+            let cached = targets.iter().filter(|target| !target.streams);
+            cached.for_each(|target| cache::claim(target.address + offset + cache::AHEAD, block));
+        }
         // SAFETY: the block lies within every source and target.
         unsafe {
             let mut total = load::<T, I, N>(first, offset, FOLD == SCALED_SUM && partials == 0);
