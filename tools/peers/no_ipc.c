@@ -20,7 +20,9 @@ static int lookup(const char *name, void **function, int version, unsigned long 
 }
 
 void *dlsym(void *library, const char *name) {
-    __typeof__(&dlsym) next = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
+    // The oldest versions on x86-64 and on Arm, which every later glibc keeps.
+    __typeof__(&dlsym) next = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+    if (!next) next = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.17");
     if (strcmp(name, "cuGetProcAddress_v2") != 0) return next(library, name);
     drivers_lookup = next(library, name);
     return drivers_lookup ? lookup : NULL;

@@ -76,11 +76,7 @@ impl Executor {
         }
         let proxy =
             uplink.map(|uplink| Proxy::start(meeting, membership, settings, &resources, uplink));
-        let mut profile = layout.profile();
-        if resources.turnstile.is_some() {
-            // Ranks that take turns use no lines, and two-shot would cost them another turn.
-            profile.low_latency_two_shot_up_to = 0;
-        }
+        let profile = layout.profile(resources.turnstile.is_some());
         let planner = Arc::new(Planner::new(cluster, settings, &profile));
         let launcher = Launcher::new(membership, &resources, &planner, settings, &stream)?;
         Ok(Self {

@@ -72,7 +72,7 @@ pub fn profile(cluster: &Cluster, settings: &Settings) -> Profile {
     let path = if is_near && !settings.p2p_disable { Path::Peer } else { Path::Host };
     let (most, fewest) = (settings.most_blocks(), settings.fewest_blocks());
     Layout::new(path, cluster, Blocks { most, fewest, resident: 2 * MAX_BLOCKS, sharers: 1 })
-        .profile()
+        .profile(false)
 }
 
 impl Layout {
@@ -115,12 +115,13 @@ impl Layout {
         }
     }
 
-    pub(crate) fn profile(&self) -> Profile {
+    /// Ranks that take turns use no lines, and two-shot costs them another turn.
+    pub(crate) fn profile(&self, takes_turns: bool) -> Profile {
         let crossovers = Crossovers {
             two_shot: match self.path {
                 _ if self.peers == 1 => 8 * MIB,
-                Path::Peer => 2 * MIB / self.peers,
-                Path::Host => 96 * KIB / self.peers,
+                Path::Host if !takes_turns => 96 * KIB / self.peers,
+                _ => 2 * MIB / self.peers,
             },
             low_latency_two_shot: if self.peers == 1 {
                 usize::MAX
@@ -138,7 +139,7 @@ impl Layout {
             most_operands: abi::MAX_OPERANDS,
             crossovers: Some(crossovers),
             low_latency_up_to: self.lines.one_shot_up_to,
-            low_latency_two_shot_up_to: self.lines.two_shot_up_to,
+            low_latency_two_shot_up_to: if takes_turns { 0 } else { self.lines.two_shot_up_to },
             ..Profile::gpu()
         }
     }

@@ -82,13 +82,17 @@ pub(crate) fn defer(comm: Arc<Comm>, call: Call<'static>) -> Result<()> {
     let communicator = unsafe { &*ptr::from_ref(comm.open()?) };
     // SAFETY: it lasts as long as this thread. A closure would copy the call twice more.
     let mut open = unsafe { &*OPEN.with(ptr::from_ref) }.borrow_mut();
-    open.admit(Some(comm.is_blocking))?;
+    if let Err(error) = open.admit(Some(comm.is_blocking)) {
+        return communicator.validate(&call).and(Err(error));
+    }
+    let is_first = open.calls.is_none();
     let spare = || SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
     let Calls { group, comms } = &mut **open.calls.get_or_insert_with(spare);
     if comms.last().is_none_or(|last| !Arc::ptr_eq(last, &comm)) {
         comms.push(comm);
     }
-    group.add(communicator, call)
+    // A call that was refused must not decide whether the group blocks.
+    group.add(communicator, call).inspect_err(|_| _ = open.calls.take_if(|_| is_first))
 }
 
 impl Deferred {

@@ -3,7 +3,7 @@
 use allhands::{Call, Communicator, DataType, ErrorKind, Group};
 use fastrand::Rng;
 
-use crate::harness::{Rank, World, config};
+use crate::harness::{Rank, World, config, dawdle};
 
 struct Message {
     from: usize,
@@ -71,6 +71,62 @@ fn any_messages_of_a_group_arrive_in_order() {
             exchange(rank, 6, 3000, 4 << 10);
         });
     }
+}
+
+#[test]
+fn neighbours_may_each_group_their_short_messages_as_they_like() {
+    const MOST: usize = 64 << 10;
+    for world in [World::threads(2), World::processes(3)] {
+        world.run(|rank| {
+            let (own, ranks) = (rank.rank, rank.ranks);
+            let (next, previous) = ((own + 1) % ranks, (own + ranks - 1) % ranks);
+            let (mut sizes, mut habits) = (Rng::with_seed(1), Rng::with_seed(own as u64));
+            for round in 0..300 {
+                let bytes = MOST >> sizes.u32(..18);
+                let message = |from: usize| {
+                    let mut message = vec![0; bytes];
+                    Rng::with_seed((round * ranks + from) as u64).fill(&mut message);
+                    message
+                };
+                rank.write(0, &message(own));
+                if round % 50 == own {
+                    dawdle();
+                }
+                let mut calls =
+                    vec![send(rank, 0, bytes, next), receive(rank, MOST, bytes, previous)];
+                // Rank 0 always sends at once, so the others may wait for their message first.
+                if own > 0 && habits.bool() {
+                    calls.reverse();
+                }
+                let (mut group, habit) = (Group::new(), habits.u8(..3));
+                if habit == 0 {
+                    calls.extend([send(rank, 0, 0, own), receive(rank, 0, 0, own)]);
+                }
+                for call in calls {
+                    group.add(&rank.communicator, call).unwrap();
+                    if habit == 1 && own > 0 {
+                        group.run_and_clear().unwrap();
+                    }
+                }
+                group.run().and_then(|()| rank.communicator.synchronize()).unwrap();
+                assert!(rank.read(MOST, bytes) == message(previous), "round {round}");
+            }
+        });
+    }
+}
+
+#[test]
+fn short_sends_wait_for_room_when_their_receiver_is_late() {
+    World::threads(2).run(|rank| {
+        let numbers: Vec<u8> = (0..50).collect();
+        match rank.rank {
+            0 => rank.write(0, &numbers),
+            _ => dawdle(),
+        }
+        let pass = if rank.rank == 0 { send } else { receive };
+        (0..numbers.len()).for_each(|at| rank.run(pass(rank, at, 1, 1 - rank.rank)).unwrap());
+        assert_eq!(rank.read(0, numbers.len()), numbers);
+    });
 }
 
 #[test]

@@ -209,6 +209,11 @@ static void non_blocking(void) {
     OK(ncclGroupStart());
     OK(ncclBcast(&value, 1, ncclInt, 0, blocking, NULL));
     FAILS(ncclBcast(&value, 1, ncclInt, 0, children[0], NULL), ncclInvalidArgument, "cannot share a group");
+    FAILS(ncclBcast(&value, 1, ncclInt, 7, children[0], NULL), ncclInvalidArgument, "root");
+    CHECK(ncclGroupEnd() == ncclInvalidArgument);
+    OK(ncclGroupStart());
+    FAILS(ncclBcast(&value, 1, ncclInt, 7, blocking, NULL), ncclInvalidArgument, "root");
+    OK(ncclBcast(&value, 1, ncclInt, 0, children[0], NULL));
     CHECK(ncclGroupEnd() == ncclInvalidArgument);
     EACH(rank, 2) OK(ncclCommFinalize(comms[rank])), OK(settled(comms[rank]));
     destroy(comms, 2), destroy(children, 2), destroy(&blocking, 1);
