@@ -122,7 +122,7 @@ settings! {
     share_gpus: bool = "NCCL_MULTI_RANK_GPU_ENABLE" or "0";
     /// The algorithms that may run; see [algorithms](algorithms.md#choosing).
     algorithms: Filter<AlgorithmName> = "NCCL_ALGO" or "";
-    /// Without `LL` and `LL128`, the GPU's kernel for small messages is not used. Large messages always use `Simple`.
+    /// Without `LL` and `LL128`, small collectives on GPUs do not use the low-latency kernels. Large messages always use `Simple`.
     protocols: Filter<Protocol> = "NCCL_PROTO" or "";
     /// The most thread blocks that a collective's kernel uses, up to 64.
     max_ctas: Option<usize> = "NCCL_MAX_CTAS" or "";
