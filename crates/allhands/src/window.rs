@@ -11,8 +11,9 @@ use crate::size::bytes_of;
 use crate::{Buffer, BufferMut, Communicator, Device, Element, Error, Result};
 
 /// Memory on every rank of a communicator, which the ranks of a machine can load and store directly.
-/// Each rank's share is its *part*. Collectives on it are zero-copy. For an all-gather or an all-to-all
-/// [on copy engines](crate::CallConfig::use_copy_engines), all ranks must then pass the same windows.
+/// Each rank's share is its *part*. Large collectives on it are zero-copy. For an all-gather or an
+/// all-to-all [on copy engines](crate::CallConfig::use_copy_engines), all ranks must then pass the
+/// same windows.
 ///
 /// Dropping it needs no other rank: a part lasts until all that reach it have dropped the window.
 ///

@@ -106,6 +106,7 @@ impl SegmentLayout {
             },
             chain: usize::MAX,
             direct: 16 * KIB,
+            rooted_direct: 0,
         };
         let (message_bytes, network_depth) = (self.plan, DEPTH);
         Profile {

@@ -58,6 +58,8 @@ pub(crate) struct Verdicts {
     by_algorithm: [Result<(), Exclusion>; Algorithm::ALL.len()],
     /// Whether others are allowed only because none of those asked for can run every call.
     pub(crate) are_stand_ins: bool,
+    /// Whether `NCCL_ALGO` names Direct.
+    pub(crate) names_direct: bool,
     /// Whether these are reductions of a narrow float on one machine, which flat algorithms round once.
     prefers_flat: bool,
 }
@@ -138,7 +140,12 @@ impl CallClass<'_> {
                 let is_allowed = has_protocol && (self.is_allowed(it) || stands_in);
                 self.fitness(it).and(is_allowed.then_some(()).ok_or(Exclusion::Settings))
             });
-            Verdicts { by_algorithm, are_stand_ins, prefers_flat: self.could_round_once() }
+            Verdicts {
+                by_algorithm,
+                are_stand_ins,
+                names_direct: self.is_named(Direct),
+                prefers_flat: self.could_round_once(),
+            }
         };
         let mut verdicts = judge(false);
         // Zero-copy needs a staged plan to fall back on, and a name need not serve every collective.

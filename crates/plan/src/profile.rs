@@ -22,6 +22,9 @@ pub struct Crossovers {
     pub chain: usize,
     /// For any collective whose buffers all ranks can reach.
     pub direct: usize,
+    /// The same where one-shot would otherwise run a collective with a root. Only one end of each of
+    /// its links waits, so it can beat a zero-copy call, whose ranks all wait for each other twice.
+    pub rooted_direct: usize,
 }
 
 /// An executor's limits and costs. They must be the same on every rank of every machine.
@@ -145,6 +148,7 @@ impl Profile {
             ll_two_shot: scale(it.ll_two_shot),
             chain: scale(it.chain),
             direct: scale(it.direct),
+            rooted_direct: scale(it.rooted_direct),
         });
         Self { call_nanos, hop_nanos, fence_nanos, proxy_nanos, crossovers, ..self.clone() }
     }

@@ -33,6 +33,9 @@ const TILES_OF_FEW_BLOCKS: usize = 4 * MIB;
 /// What the second-level cache of an H100 can keep of tiles between their writing and their reading.
 const CACHED_BYTES: usize = 14 * MIB;
 
+/// What each block of a root must send or receive before zero-copy repays its exit barrier.
+const ROOT_BYTES_FOR_ZERO_COPY: usize = 128 * KIB;
+
 /// Across machines each block has channels of its own to every peer, which cost memory.
 const MOST_NETWORK_BLOCKS: usize = 16;
 const NETWORK_STRIPES: usize = 4;
@@ -192,6 +195,7 @@ impl Layout {
             ll_two_shot: if self.peers == 1 { usize::MAX } else { self.ll.one_shot_up_to / 2 + 1 },
             chain: if self.peers == 1 { usize::MAX } else { 8 * MIB },
             direct: if self.path == Path::Peer { 0 } else { usize::MAX },
+            rooted_direct: ROOT_BYTES_FOR_ZERO_COPY * self.blocks / self.peers,
         };
         Profile {
             channels: self.fewest_blocks..=self.blocks,

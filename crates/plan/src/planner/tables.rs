@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use allhands_core::Collective;
 use allhands_core::settings::Protocol;
+use allhands_core::{Collective, Pattern};
 
 use super::Planner;
 use crate::policy::Verdicts;
@@ -76,6 +76,7 @@ impl Planner {
             starts.extend([
                 crossovers.two_shot,
                 crossovers.chain,
+                crossovers.rooted_direct,
                 ll_two_shot.start,
                 ll_two_shot.end,
             ]);
@@ -103,11 +104,13 @@ impl Planner {
             ranking.into_iter().find(|&it| verdicts.of(it).is_ok())
         });
         let algorithm = measured.or_else(|| verdicts.staged().min_by(by_time))?;
+        let is_asked_for = verdicts.are_stand_ins || verdicts.names_direct;
         // Zero-copy saves a flat algorithm a copy on the same links, so it needs no prediction there.
         let zero_copy = verdicts.zero_copy().min_by(by_time).filter(|&zero_copy| {
             self.profile.has_zero_copy
                 && (verdicts.are_stand_ins || !self.would_read_over_pcie(collective))
                 && bytes >= self.zero_copy_from(verdicts)
+                && (is_asked_for || !self.wins_staged(algorithm, collective, bytes))
                 && (measured.is_some() || algorithm.is_flat() || time(zero_copy) <= time(algorithm))
         });
         Some(self.simple(algorithm, zero_copy, collective))
@@ -126,6 +129,13 @@ impl Planner {
     fn zero_copy_from(&self, verdicts: &Verdicts) -> usize {
         let applies = self.is_one_machine() && !verdicts.are_stand_ins;
         self.profile.crossovers.filter(|_| applies).map_or(0, |it| it.direct)
+    }
+
+    /// Whether `algorithm` was measured to beat zero-copy with chunks of `bytes`.
+    fn wins_staged(&self, algorithm: Algorithm, collective: Collective, bytes: usize) -> bool {
+        algorithm == Algorithm::OneShot
+            && Pattern::of(collective).is_rooted()
+            && self.measurements().is_some_and(|crossovers| bytes < crossovers.rooted_direct)
     }
 
     /// The chunk sizes at which two-shot wins an all-reduce only because it has LL.

@@ -11,8 +11,13 @@ use crate::machines::*;
 const KIB: usize = 1 << 10;
 
 fn gpu() -> Profile {
-    let crossovers =
-        Crossovers { two_shot: 512 * KIB, ll_two_shot: usize::MAX, chain: usize::MAX, direct: 0 };
+    let crossovers = Crossovers {
+        two_shot: 512 * KIB,
+        ll_two_shot: usize::MAX,
+        chain: usize::MAX,
+        direct: 0,
+        rooted_direct: 0,
+    };
     Profile { crossovers: Some(crossovers), ll_one_shot_up_to: 40_000, ..Profile::gpu() }
 }
 
@@ -32,6 +37,23 @@ fn ll_runs_exactly_up_to_its_limit_and_never_with_zero_copy() {
     assert_eq!(path(&gpu(), "Simple", 8), simple);
     let time_sliced = Profile { is_time_sliced: true, has_zero_copy: false, ..gpu() };
     assert_eq!(path(&time_sliced, "ALL", 8), ("Simple", None));
+}
+
+#[test]
+fn a_short_one_shot_with_a_root_stays_staged_unless_zero_copy_is_asked_for() {
+    let crossovers = gpu().crossovers.map(|it| Crossovers { rooted_direct: 700 * KIB, ..it });
+    let profile = Profile { crossovers, ..gpu() };
+    let tries = |algorithms, collective, bytes| {
+        let planner = planner(&Cluster::single(4), &profile, &[("NCCL_ALGO", algorithms)]);
+        planner.choose(collective, DataType::U8, bytes).unwrap().zero_copy.is_some()
+    };
+    for collective in [Broadcast, Gather, Scatter] {
+        assert!(!tries("", collective, 700 * KIB - 1) && tries("", collective, 700 * KIB));
+        assert!(tries("Direct", collective, 100 * KIB), "{collective}");
+    }
+    // From here a reduce would be two-shot.
+    assert!(!tries("", Reduce, 512 * KIB - 1) && tries("", Reduce, 512 * KIB));
+    assert!(tries("", AllReduce, 100 * KIB) && tries("", AllGather, 100 * KIB));
 }
 
 #[test]

@@ -9,8 +9,13 @@ use allhands_plan::{Cluster, Crossovers, Planner, Profile};
 use crate::machines::planner;
 
 fn four_gpus(settings: &[(&str, &str)]) -> Planner {
-    let crossovers =
-        Crossovers { two_shot: 1 << 20, ll_two_shot: usize::MAX, chain: usize::MAX, direct: 0 };
+    let crossovers = Crossovers {
+        two_shot: 1 << 20,
+        ll_two_shot: usize::MAX,
+        chain: usize::MAX,
+        direct: 0,
+        rooted_direct: 0,
+    };
     planner(
         &Cluster::single(4),
         &Profile { crossovers: Some(crossovers), ll_hop_up_to: 256 << 10, ..Profile::gpu() },

@@ -13,7 +13,13 @@ fn choices(
     collective: Collective,
     data_type: DataType,
 ) -> Result<(Algorithm, Algorithm, bool)> {
-    let crossovers = Some(Crossovers { two_shot: 100, ll_two_shot: 50, chain: 100, direct: 100 });
+    let crossovers = Some(Crossovers {
+        two_shot: 100,
+        ll_two_shot: 50,
+        chain: 100,
+        direct: 100,
+        rooted_direct: 0,
+    });
     let policy = planner(&Cluster::single(4), &Profile { crossovers, ..Profile::host() }, settings);
     let (small, large) =
         (policy.choose(collective, data_type, 99)?, policy.choose(collective, data_type, 100)?);
@@ -22,7 +28,13 @@ fn choices(
 
 #[test]
 fn an_all_reduce_takes_two_shot_early_only_while_that_has_low_latency() {
-    let crossovers = Some(Crossovers { two_shot: 100, ll_two_shot: 50, chain: 100, direct: 100 });
+    let crossovers = Some(Crossovers {
+        two_shot: 100,
+        ll_two_shot: 50,
+        chain: 100,
+        direct: 100,
+        rooted_direct: 0,
+    });
     let profile = Profile { crossovers, ll_two_shot_up_to: 70, ..Profile::host() };
     let staged = |protocol, collective| {
         let policy = planner(&Cluster::single(4), &profile, &[("NCCL_PROTO", protocol)]);

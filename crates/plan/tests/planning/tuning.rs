@@ -70,8 +70,13 @@ fn rules_hold_from_their_sizes_even_if_the_model_is_ten_times_wrong() {
 
 #[test]
 fn a_wrong_model_moves_the_crossovers() {
-    let crossovers =
-        Crossovers { two_shot: 1000, ll_two_shot: usize::MAX, chain: usize::MAX, direct: 0 };
+    let crossovers = Crossovers {
+        two_shot: 1000,
+        ll_two_shot: usize::MAX,
+        chain: usize::MAX,
+        direct: 0,
+        rooted_direct: 0,
+    };
     let profile = Profile { crossovers: Some(crossovers), ..Profile::host() };
     for (error, crossover) in [("1", 1000), ("10", 10_000), ("-10", 100)] {
         let planner = planner(&Cluster::single(4), &profile, &[("ALLHANDS_MODEL_ERROR", error)]);
