@@ -147,10 +147,10 @@ struct Timing {
     u64 seal;        // a hash of the five
 };
 constexpr u32 TIMINGS = 512;
-// A call with this many bytes is timed from its start. Otherwise the rank that comes last, and so never
-// waits, would seem to have spent the time of the transfer on work of its own. Timing takes about a
-// microsecond, which a shorter call would notice.
-constexpr u32 TIMED_BYTES = 2 << 20;
+// A call whose larger buffer has this many bytes is timed from its start. Otherwise the rank that comes last,
+// and so never waits, would seem to have spent the time of the transfer on work of its own. Timing takes up to
+// two microseconds, which a shorter call would notice.
+constexpr u32 TIMED_BYTES = 8 << 20;
 
 // The first call of a rank that ran, but is probably the user's mistake.
 struct Warning {

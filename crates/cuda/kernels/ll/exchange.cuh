@@ -2,7 +2,7 @@
 // plans, bit for bit.
 //
 // Their time is that of one thread's chain of instructions and loads. So each thread deals with one
-// rank only, finds its addresses before the previous kernel has ended, and starts all its loads at once.
+// rank only, and starts all its loads at once.
 #pragma once
 #include "ll/packets.cuh"
 #include "prims/handshake.cuh"
@@ -20,6 +20,7 @@ INLINE u32 worker() { return blockDim.x - 1 - threadIdx.x; }
 // The packets that this thread sends to one rank and receives from it.
 struct Exchange {
     const Comm& comm;
+    const ArenaLookup lookup;
     u32 rank;
     u32 pitch;  // the threads for each rank, and so the distance between one thread's packets
     u32 packet;       // this thread's first, among the block's
@@ -29,15 +30,12 @@ struct Exchange {
     const Packet* from;
     u32 flag;
 
-    INLINE Exchange(const Comm& comm, LlShape shape) : comm(comm) {
+    INLINE Exchange(const Comm& comm, LlShape shape) : comm(comm), lookup(comm) {
         rank = worker() >> shape.threads_log, pitch = 1 << shape.threads_log, packet = worker() % pitch;
         offset = ((blockIdx.x << shape.packets_log) + packet) * 8;
         end = rank < comm.ranks ? ((blockIdx.x + 1) << shape.packets_log) * 8 : 0;
         rank = min(rank, comm.ranks - 1);
         words = received + (rank << shape.packets_log) + packet;
-        find_arenas(comm);
-        __syncthreads();
-        to = packets(comm, rank, comm.rank, 0) + packet, from = packets(comm, comm.rank, rank, 0) + packet;
     }
 
     // How many bytes this block has of a message of `bytes`, from this thread's first packet on.
@@ -79,11 +77,13 @@ struct Exchange {
         const Handshake handshake(comm, call);
         u64 loaded[PACKETS_PER_THREAD] = {};
         for_each(sent, [&](u32 index, u32 at) { loaded[index] = load_word(input + at * 8, sent - at * 8); });
+        lookup.finish(comm);
         handshake.enter();
         if (any_failed(has_failed)) return;
 
         flag = flag_of(ll_call);
-        to += flag % 2 * SET_PACKETS, from += flag % 2 * SET_PACKETS;
+        to = packets(comm, rank, comm.rank, flag % 2) + packet;
+        from = packets(comm, comm.rank, rank, flag % 2) + packet;
         handshake.send({});
         for_each(sent, [&](u32 index, u32 at) {
             if (rank == comm.rank) words[at] = loaded[index];

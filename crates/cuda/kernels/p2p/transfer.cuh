@@ -101,14 +101,16 @@ INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u6
 // Joining those paths again would cost registers, and make the copy loops spill.
 template <bool MAY_BE_ZERO_COPY> INLINE void run_transfers(const TransferArguments& arguments) {
     const Comm& comm = arguments.comm;
-    find_arenas(comm);
+    const ArenaLookup lookup(comm);
     await_stream();
-    if (threadIdx.x == 0) reset_clock(false);
-    if (any_failed(load_relaxed(&comm.counters->failed))) return;
+    const u32 has_failed = load_relaxed(&comm.counters->failed);
     // Neighbouring blocks serve different queues. Otherwise a GPU with room for only the first few blocks
     // would fill it with receives, and so would its peer.
     const u32 queues = gridDim.x / arguments.blocks_per_queue;
     const u32 queue = blockIdx.x % queues, first_stripe = blockIdx.x / queues;
+    lookup.finish(comm);
+    if (threadIdx.x == 0) reset_clock(false);
+    if (any_failed(has_failed)) return;
     for (u32 index = 0; index < arguments.count; index++) {
         const Transfer each = arguments.list ? arguments.list[index] : arguments.first[index];
         // An empty transfer is one empty tile, so that it too needs its match.

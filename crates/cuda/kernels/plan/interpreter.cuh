@@ -33,8 +33,12 @@ INLINE const Entry* entry_of(const Program& program, u32 step) {
     return program.entries + row * program.width + threadIdx.x;
 }
 
-INLINE Operand operand_of(const Program& program, u32 step) {
-    return threadIdx.x < program.width ? load_constant(&entry_of(program, step)->operand) : Operand{};
+// An `Operand` as it was loaded. Taking it apart would make the thread wait for the load.
+using PackedOperand = uint4;
+
+INLINE PackedOperand operand_of(const Program& program, u32 step) {
+    if (threadIdx.x >= program.width) return {};
+    return __ldg(reinterpret_cast<const PackedOperand*>(&entry_of(program, step)->operand));
 }
 
 // Gives the move that starts at this thread's operand as many warps as its `bytes` can keep busy. Short
@@ -121,17 +125,18 @@ INLINE void run_moves(const Comm& comm, const Call& call, u32 width) {
 }
 
 // Runs one step, unless some thread `has_failed` already. `operand` is this thread's, and is replaced by
-// that of the next step, as is the step's `parity`. Returns false on failure, in every thread alike.
-INLINE bool run_step(const Handshake& handshake, const Program& program, u32 iteration, u32 step, Operand& operand,
-                     u32& parity, bool has_failed) {
+// that of the next step. Returns false on failure, in every thread alike.
+INLINE bool run_step(const Handshake& handshake, const Program& program, u32 iteration, u32 step,
+                     PackedOperand& operand, bool has_failed) {
     const Comm& comm = handshake.comm;
-    if (any_failed(!prepare(handshake, program, iteration, step, operand, notices[parity]) || has_failed)) return false;
+    Notice* const list = notices[(iteration * program.steps + step) % 2];
+    const bool is_prepared = prepare(handshake, program, iteration, step, bit_cast<Operand>(operand), list);
+    if (any_failed(!is_prepared || has_failed)) return false;
     run_moves(comm, handshake.call, program.width);
     // Loaded here so that the barrier hides its latency.
     operand = operand_of(program, step + 1 < program.steps ? step + 1 : 0);
     __syncthreads();
-    if (threadIdx.x / WARP == WARPS - 1) post(notices[parity], program.width);
-    parity ^= 1;
+    if (threadIdx.x / WARP == WARPS - 1) post(list, program.width);
     // The next step finds its place in a proxy FIFO by the count that has just been posted.
     if (comm.ranks != comm.all_ranks) __syncthreads();
     return true;

@@ -6,15 +6,14 @@
 
 // All that follows the sending of the handshake. It sets `handshake.is_direct`. Returns false, in every
 // thread alike, on failure or after a peer's retraction.
-INLINE bool run_iterations(const PlanArguments& arguments, Handshake& handshake, Operand operand) {
+INLINE bool run_iterations(const PlanArguments& arguments, Handshake& handshake, PackedOperand operand) {
     RetractionWatch watch;
     const auto watch_offers = [&] {
         if (arguments.offers) watch.poll(handshake);
     };
     // A first step that only sends goes ahead of the peers' handshakes, which hides their latency.
-    bool has_handshakes = arguments.awaits_handshake;
     Buffers* const offers = arguments.offers ? buffers : nullptr;
-    if (has_handshakes && any_failed(!handshake.receive(factors, offers, watch_offers))) return false;
+    if (arguments.awaits_handshake && any_failed(!handshake.receive(factors, offers, watch_offers))) return false;
     const bool is_direct = handshake.is_direct =
         arguments.offers && __syncthreads_and(!handshake.has_peer() || buffers[threadIdx.x].input);
 
@@ -24,12 +23,13 @@ INLINE bool run_iterations(const PlanArguments& arguments, Handshake& handshake,
         if (handshake.has_peer()) release_unused(handshake, threadIdx.x);
     }
     bool is_retracted = is_direct && watch.has_found;
-    for (u32 iteration = 0, parity = 0; iteration < program.iterations; iteration++) {
+    for (u32 iteration = 0; iteration < program.iterations; iteration++) {
         for (u32 step = 0; step < program.steps; step++) {
-            if (is_direct && iteration + step > 0) is_retracted = !offer_stands(handshake);
-            if (!run_step(handshake, program, iteration, step, operand, parity, is_retracted)) return false;
-            if (!has_handshakes && any_failed(!handshake.receive(factors, nullptr))) return false;
-            has_handshakes = true;
+            const bool is_first = iteration + step == 0;
+            if (is_direct && !is_first) is_retracted = !offer_stands(handshake);
+            if (!run_step(handshake, program, iteration, step, operand, is_retracted)) return false;
+            const bool lacks_handshakes = is_first && !arguments.awaits_handshake;
+            if (lacks_handshakes && any_failed(!handshake.receive(factors, nullptr))) return false;
         }
     }
     return !is_direct || exit_barrier(handshake);
@@ -40,12 +40,12 @@ __shared__ u64 zero_copy_calls;
 
 INLINE void run_call(const PlanArguments& arguments) {
     const Comm& comm = arguments.comm;
-    const Operand operand = operand_of(arguments.offers ? arguments.direct : arguments.staged, 0);
+    const PackedOperand operand = operand_of(arguments.offers ? arguments.direct : arguments.staged, 0);
     // `buffers` holds this rank's offer to each peer until that peer's own offer replaces it. Threads that
     // read different words of the arguments are served one after another, so this is done early.
     if (threadIdx.x < comm.ranks) buffers[threadIdx.x] = arguments.offers ? arguments.offered[threadIdx.x] : Buffers{};
     if (threadIdx.x == comm.rank) buffers[comm.rank] = {arguments.call.input, arguments.call.output};
-    find_arenas(comm);
+    const ArenaLookup lookup(comm);
     await_stream();
 
     // All loads are started before any is used, so that they take one trip to memory together.
@@ -53,6 +53,7 @@ INLINE void run_call(const PlanArguments& arguments) {
     const u64 count = carries_count(comm) ? saved_count(comm) : 0;
     const u64 earlier_zero_copy_calls = load_relaxed(&comm.counters->zero_copy_calls);
     Handshake handshake(comm, arguments.call);
+    lookup.finish(comm);
     if (carries_count(comm)) working_count() = count;
     if (threadIdx.x == 0) zero_copy_calls = earlier_zero_copy_calls;
     handshake.enter();

@@ -33,9 +33,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void KERNEL_NAME(run_plan_it
     if (arguments.iteration == 0) handshake.send({});
     else if (handshake.has_peer()) atomicSub_system(tokens(arguments, comm.rank, threadIdx.x), 1);
     if (arguments.awaits_handshake && any_failed(!handshake.receive(factors, nullptr))) return;
-    Operand operand = operand_of(program, 0);
-    for (u32 step = 0, parity = 0; step < program.steps; step++)
-        if (!run_step(handshake, program, arguments.iteration, step, operand, parity, false)) return;
+    PackedOperand operand = operand_of(program, 0);
+    for (u32 step = 0; step < program.steps; step++)
+        if (!run_step(handshake, program, arguments.iteration, step, operand, false)) return;
     // A peer that gets a token should find its slots ready.
     __syncthreads();
 

@@ -16,14 +16,24 @@
 // A copy of `Comm::arenas`, as every acquiring load empties the first-level cache.
 __shared__ char* arenas[2 * MAX_RANKS];
 
-// The functions below work after this and a barrier.
-INLINE void find_arenas(const Comm& comm) {
-    if (threadIdx.x >= comm.ranks) return;
-    const u64* table = reinterpret_cast<const u64*>(comm.arenas) + threadIdx.x;
-    const u64 incoming = __ldg(table), outgoing = __ldg(table + comm.ranks);
-    arenas[threadIdx.x] = reinterpret_cast<char*>(incoming);
-    arenas[MAX_RANKS + threadIdx.x] = reinterpret_cast<char*>(outgoing);
-}
+// Makes that copy in two halves. A kernel starts its other loads between them, and so waits for memory once.
+struct ArenaLookup {
+    u64 incoming = 0, outgoing = 0;
+
+    INLINE explicit ArenaLookup(const Comm& comm) {
+        const u64* table = reinterpret_cast<const u64*>(comm.arenas) + threadIdx.x;
+        if (threadIdx.x < comm.ranks) incoming = __ldg(table), outgoing = __ldg(table + comm.ranks);
+    }
+
+    // The functions below work after this and a barrier.
+    INLINE void finish(const Comm& comm) const {
+        if (threadIdx.x >= comm.ranks) return;
+        arenas[threadIdx.x] = reinterpret_cast<char*>(incoming);
+        arenas[MAX_RANKS + threadIdx.x] = reinterpret_cast<char*>(outgoing);
+    }
+};
+
+INLINE void find_arenas(const Comm& comm) { ArenaLookup(comm).finish(comm); }
 
 INLINE char* arena(const Comm& comm, u32 owner, u32 writer) {
     return arenas[owner == comm.rank ? writer : MAX_RANKS + owner];

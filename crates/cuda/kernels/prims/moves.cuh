@@ -162,6 +162,7 @@ template <class T, Family FAMILY> struct Reduce {
         else if (move.sources == 4 && whole > 2 * row) done = at_once<4>(move, how);
         else if (move.sources == 2 && whole > 4 * row) done = at_once<2>(move, how);
         else if (move.sources == 2 && whole > 2 * row) done = at_once<2, 4>(move, how);
+        else if (move.sources == 2) done = at_once<2, 2>(move, how);
         // The rest goes to the last warps, which have had the fewest turns.
         move.warp = move.warps - 1 - move.warp;
         in_batches<uint4, 2, 4>(move, how, done, whole);
@@ -182,5 +183,10 @@ template <class T, Family FAMILY> struct Reduce {
 };
 
 INLINE void reduce(Move move, const Call& call, Arithmetic how) {
-    dispatch<Reduce>(call, move, how, move.alignment() == 16 ? move.bytes / 16 * 16 : 0);
+    const u32 whole = move.alignment() == 16 ? move.bytes / 16 * 16 : 0;
+    // The commonest reductions go ahead of the dispatch, whose branches a short call would notice.
+    if (call.fold == SUM && call.data_type == F32) return Reduce<Float32, ADDS>::run(move, how, whole);
+    if (call.fold == SUM && call.data_type == BF16) return Reduce<BFloat16, ADDS>::run(move, how, whole);
+    if (call.fold == SUM && call.data_type == F16) return Reduce<Float16, ADDS>::run(move, how, whole);
+    dispatch<Reduce>(call, move, how, whole);
 }

@@ -94,7 +94,7 @@ constants! {
     SEAL_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
     STALLS: usize = 512;
     TIMINGS: usize = 512;
-    TIMED_BYTES: usize = 2 << 20;
+    TIMED_BYTES: usize = 8 << 20;
 }
 
 pub const PACKET_BYTES: usize = 16;

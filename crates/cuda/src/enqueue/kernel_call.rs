@@ -29,6 +29,7 @@ impl<'a> KernelCall<'a> {
             DataType::I16 | DataType::U16 => DataType::F16,
             known => known,
         };
+        let chunks = pattern.input_chunks(ranks).max(pattern.output_chunks(ranks));
         let call = abi::Call {
             input: request.input.on_device().get(),
             output: request.output.on_device().get(),
@@ -46,7 +47,7 @@ impl<'a> KernelCall<'a> {
             reduces: pattern.reduces(),
             only_gives: !pattern.receivers.includes(rank, request.root)
                 || (pattern.senders == Party::Root && rank == request.root),
-            is_timed: request.chunk_bytes() >= abi::TIMED_BYTES || membership.is_observed(),
+            is_timed: chunks * request.chunk_bytes() >= abi::TIMED_BYTES || membership.is_observed(),
         };
         Self { call, request: PhantomData }
     }
