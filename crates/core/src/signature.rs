@@ -3,7 +3,7 @@
 //! Equal words always agree. Unequal words agree only if the call just moves bytes and nothing but
 //! the type differs. A kernel tests that as
 //! `(own & MOVES_BYTES) != 0 && ((own ^ theirs) & !TYPE_BITS) == 0`. That test would be wrong for
-//! the `EXTENDED` kind, whose calls run only on the host.
+//! a reduction of the `EXTENDED` kind, so those run only on the host.
 
 use std::fmt;
 use std::ops::Range;

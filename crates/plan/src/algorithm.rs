@@ -126,7 +126,8 @@ impl Algorithm {
             Self::TwoShot => matches!(collective, AllReduce | Reduce),
             Self::Ring => can_relay,
             Self::Direct => machines == 1,
-            Self::Tree => collective == AllReduce || (collective != AllToAll && machines > 1),
+            Self::Tree if machines == 1 => collective == AllReduce,
+            Self::Tree => can_relay || matches!(collective, Gather | Scatter),
             Self::Doubling | Self::Halving => collective == AllReduce,
             Self::Hierarchical => matches!(collective, AllReduce | AllGather | ReduceScatter),
         }

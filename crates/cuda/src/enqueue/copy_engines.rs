@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use allhands_core::{Result, ValidCollective};
+use allhands_core::{Combine, Result, ValidCollective};
 use allhands_log::info;
 
 use crate::abi::Status;
@@ -57,7 +57,8 @@ impl CopyEngines {
         stream: LiveStream<'_>,
     ) -> Result<bool> {
         let is_asked = request.spares_multiprocessors.unwrap_or(self.resources.policy.is_zero);
-        if is_asked && !request.pattern().reduces() {
+        // A schedule is no plan, so it serves only the ways of combining that it was written for.
+        if is_asked && matches!(request.pattern().combine, Combine::Concatenate | Combine::Keep) {
             return self.queue(request, number, stream);
         }
         Ok(false)

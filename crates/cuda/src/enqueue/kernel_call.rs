@@ -47,7 +47,8 @@ impl<'a> KernelCall<'a> {
             reduces: pattern.reduces(),
             only_gives: !pattern.receivers.includes(rank, request.root)
                 || (pattern.senders == Party::Root && rank == request.root),
-            is_timed: chunks * request.chunk_bytes() >= abi::TIMED_BYTES || membership.is_observed(),
+            is_timed: chunks * request.chunk_bytes() >= abi::TIMED_BYTES
+                || membership.is_observed(),
         };
         Self { call, request: PhantomData }
     }
