@@ -84,6 +84,12 @@ INLINE void time_from_start(u64 signature, u32 peer, u32 rank, bool is_remote) {
     if (is_remote || peer != rank) start_clock(signature, is_remote ? MAX_RANKS + peer : peer);
 }
 
+// A queue's first block has a part in each of its transfers, and so reports for all. Inline, that test would
+// be made by every warp of every launch, and delay the end of a short one.
+OUTLINE void report_timing(Counters* counters, Status* status, u32 first_stripe) {
+    if (first_stripe == 0) write_timing(counters, status, clock_signature, clock_peer);
+}
+
 // Returns false on failure, in every thread alike.
 INLINE bool move_tile(const Comm& comm, const Transfer& transfer, u32 stripe, u64 offset) {
     const Move move{0, 1, 1, u32(min(u64(tile_bytes(transfer)), transfer.bytes - offset)), threadIdx.x / WARP, WARPS};
@@ -128,8 +134,8 @@ template <bool MAY_BE_ZERO_COPY> INLINE void run_transfers(const TransferArgumen
             }
         }
     }
-    // A queue's first block has a part in each of its transfers.
-    if (threadIdx.x == 0 && first_stripe == 0) stop_clock(comm, clock_signature, clock_peer);
+    // The last thread does it, as thread 0 is still handing on a slot.
+    if (threadIdx.x == THREADS - 1 && is_clock_running()) report_timing(comm.counters, comm.status, first_stripe);
     report_end(comm, arguments.launch);
 }
 

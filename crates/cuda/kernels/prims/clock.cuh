@@ -13,11 +13,13 @@ __shared__ u32 clock_peer;
 // One thread calls it, before the kernel's first barrier.
 INLINE void reset_clock(bool starts_now) { clock_started = starts_now ? nanoseconds() : 0; }
 
+// The load is volatile so that the compiler leaves it to the thread that asks, rather than have all warps make it.
+INLINE bool is_clock_running() { return static_cast<const volatile u64&>(clock_started) != 0; }
+
 // Any thread may call it. Those that race read nearly the same time, and any of their stores will do.
 INLINE void start_clock(u64 signature, u32 peer) {
-    volatile u64& started = clock_started;
-    if (started != 0) return;
-    started = nanoseconds();
+    if (is_clock_running()) return;
+    static_cast<volatile u64&>(clock_started) = nanoseconds();
     clock_signature = signature;
     clock_peer = peer;
 }
@@ -37,5 +39,5 @@ OUTLINE void write_timing(Counters* counters, Status* status, u64 signature, u64
 
 // Tells the host of the call, if it was timed. One thread calls it, after a barrier that follows all waits.
 INLINE void stop_clock(const Comm& comm, u64 signature, u64 subject) {
-    if (clock_started != 0) write_timing(comm.counters, comm.status, signature, subject);
+    if (is_clock_running()) write_timing(comm.counters, comm.status, signature, subject);
 }

@@ -160,6 +160,7 @@ template <class T, Family FAMILY> struct Reduce {
         u32 done = 0;
         if (move.sources == 8) done = at_once<8>(move, how);
         else if (move.sources == 4 && whole > 2 * row) done = at_once<4>(move, how);
+        else if (move.sources == 4) done = at_once<4, 2>(move, how);
         else if (move.sources == 2 && whole > 4 * row) done = at_once<2>(move, how);
         else if (move.sources == 2 && whole > 2 * row) done = at_once<2, 4>(move, how);
         else if (move.sources == 2) done = at_once<2, 2>(move, how);
