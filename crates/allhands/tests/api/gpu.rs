@@ -12,7 +12,7 @@ use allhands::{
     Call, Cause, Collective, Communicator, Config, DataType, Device, ErrorKind, Group, ReduceOp,
 };
 
-use crate::harness::{Rank, World, dawdle};
+use crate::harness::{Rank, World, dawdle, is_alone_or_rerun};
 use crate::transfers::{receive, send};
 
 const LARGE: usize = 3 << 20;
@@ -182,7 +182,11 @@ fn graphs_of_processes_replay_among_eager_calls_and_each_other() {
 #[test]
 #[ignore = "needs a GPU: run tests/gpu/run"]
 fn graphs_of_threads_replay_among_eager_calls_and_each_other() {
-    replay_among_eager_calls(World::threads(3));
+    // Ranks that share a context can deadlock if their streams share a hardware queue. Which streams
+    // do is up to the driver, and this has hung only after other tests had made streams of theirs.
+    if is_alone_or_rerun(32) {
+        replay_among_eager_calls(World::threads(3));
+    }
 }
 
 #[test]

@@ -217,6 +217,19 @@ pub(crate) fn this_test() -> Command {
     command
 }
 
+/// Whether the calling test has a process of its own. If not, this runs it in one, with so many
+/// hardware `queues`, and the caller has only to return.
+pub(crate) fn is_alone_or_rerun(queues: usize) -> bool {
+    const ALONE: &str = "ALLHANDS_TEST_ALONE";
+    if env::var_os(ALONE).is_some() {
+        return true;
+    }
+    let mut test = this_test();
+    test.env(ALONE, "1").env("CUDA_DEVICE_MAX_CONNECTIONS", queues.to_string());
+    assert!(test.status().unwrap().success());
+    false
+}
+
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(40);

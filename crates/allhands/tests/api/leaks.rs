@@ -2,13 +2,13 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::fs;
 use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
 use allhands::{Communicator, Group, cuda};
 
-use crate::harness::{Rank, World, config, dawdle, on_gpu, this_test};
+use crate::harness::{Rank, World, config, dawdle, is_alone_or_rerun, on_gpu};
 
 struct Counting;
 
@@ -66,8 +66,8 @@ fn cycle(index: usize) {
 #[test]
 fn a_thousand_cycles_leak_nothing() {
     // The counts are of the whole process, so it must have no other test in it.
-    if env::var_os("ALLHANDS_TEST_ALONE").is_none() {
-        return assert!(this_test().env("ALLHANDS_TEST_ALONE", "1").status().unwrap().success());
+    if !is_alone_or_rerun(8) {
+        return;
     }
     (0..21).for_each(cycle);
     dawdle();
