@@ -372,7 +372,7 @@ impl<'a> Call<'a> {
             }
             (Request::Collective(request), Buffers::InPlace(data)) => {
                 let pattern = request.pattern();
-                let chunks = pattern.input_chunks(ranks).max(pattern.output_chunks(ranks));
+                let chunks = pattern.most_chunks(ranks);
                 request.count = data.len / chunks;
                 require("buffer", data, request.count * chunks)?;
                 let (input, output) = pattern.in_place_chunks(rank);

@@ -144,6 +144,12 @@ impl Pattern {
         if self.combine == Combine::Concatenate { ranks } else { 1 }
     }
 
+    /// Chunks in the larger of an input and an output.
+    #[inline]
+    pub fn most_chunks(self, ranks: usize) -> usize {
+        self.input_chunks(ranks).max(self.output_chunks(ranks))
+    }
+
     /// The chunk of an input that is meant for `receiver`.
     #[inline]
     pub fn chunk_for(self, receiver: usize) -> usize {

@@ -126,8 +126,7 @@ impl Sizing {
         let (blocks, tile_bytes) = match choice.tuned {
             Some(form) if choice.protocol != Protocol::Simple => self.for_ll(form, bytes),
             _ => {
-                let chunks =
-                    pattern.input_chunks(self.ranks).max(pattern.output_chunks(self.ranks));
+                let chunks = pattern.most_chunks(self.ranks);
                 self.for_simple(choice, bytes.saturating_mul(chunks))
             }
         };

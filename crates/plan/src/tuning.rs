@@ -48,8 +48,7 @@ impl Rules {
     pub(crate) fn new(class: &CallClass<'_>, if_named: &Verdicts, verdicts: &mut Verdicts) -> Self {
         let (pattern, cluster) = (Pattern::of(class.collective), &class.arrangement.cluster);
         let is_narrow = class.is_narrow && pattern.reduces();
-        let chunks =
-            pattern.input_chunks(cluster.ranks()).max(pattern.output_chunks(cluster.ranks()));
+        let chunks = pattern.most_chunks(cluster.ranks());
         let end = cluster.tuning().up_to_bytes.map(|bytes| (bytes / chunks).saturating_add(1));
         let is_own = |rule: &&Rule| {
             (rule.collective, rule.is_narrow) == (class.collective, is_narrow)

@@ -56,7 +56,7 @@ impl Operation {
 
     /// The blocks in the larger of a rank's buffers.
     pub(crate) fn blocks(self, ranks: usize) -> usize {
-        self.pattern().input_chunks(ranks).max(self.pattern().output_chunks(ranks))
+        self.pattern().most_chunks(ranks)
     }
 
     /// The bytes in a block when the larger buffer is to have about `size`.

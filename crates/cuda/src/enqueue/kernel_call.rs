@@ -29,7 +29,7 @@ impl<'a> KernelCall<'a> {
             DataType::I16 | DataType::U16 => DataType::F16,
             known => known,
         };
-        let chunks = pattern.input_chunks(ranks).max(pattern.output_chunks(ranks));
+        let chunks = pattern.most_chunks(ranks);
         let call = abi::Call {
             input: request.input.on_device().get(),
             output: request.output.on_device().get(),

@@ -11,13 +11,7 @@ use crate::machines::*;
 const KIB: usize = 1 << 10;
 
 fn gpu() -> Profile {
-    let crossovers = Crossovers {
-        two_shot: 512 * KIB,
-        ll_two_shot: usize::MAX,
-        chain: usize::MAX,
-        direct: 0,
-        rooted_direct: 0,
-    };
+    let crossovers = two_shot_from(512 * KIB);
     Profile { crossovers: Some(crossovers), ll_one_shot_up_to: 40_000, ..Profile::gpu() }
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use allhands_core::settings::{Settings, Source};
 use allhands_plan::{
-    Algorithm, Cluster, Flaw, LINK_DEPTH, Machine, NetworkKind, NetworkSpec, Placement, Plan,
-    PlanKey, Planner, Profile, Shape, Wiring, check,
+    Algorithm, Cluster, Crossovers, Flaw, LINK_DEPTH, Machine, NetworkKind, NetworkSpec, Placement,
+    Plan, PlanKey, Planner, Profile, Shape, Wiring, check,
 };
 use allhands_topo::PathClass::{self, *};
 use allhands_topo::{Gpu, Nic, Snapshot};
@@ -150,4 +150,9 @@ pub(crate) fn check_on(
     let afar = LINK_DEPTH.max(profile.network_depth - 1);
     let depth = |a, b| if machine(a) == machine(b) { LINK_DEPTH } else { afar };
     check(plans, shape, placement, machine, depth)
+}
+
+/// Crossovers with only that to two-shot. Zero-copy is tried at any size.
+pub(crate) fn two_shot_from(two_shot: usize) -> Crossovers {
+    Crossovers { two_shot, ll_two_shot: usize::MAX, chain: usize::MAX, direct: 0, rooted_direct: 0 }
 }

@@ -4,18 +4,12 @@ use allhands_core::Collective::{AllReduce, AllToAll};
 use allhands_core::DataType::{BF16, F32};
 use allhands_core::settings::Selection;
 use allhands_core::{CallLimits, CollectiveRequest};
-use allhands_plan::{Cluster, Crossovers, Planner, Profile};
+use allhands_plan::{Cluster, Planner, Profile};
 
-use crate::machines::planner;
+use crate::machines::{planner, two_shot_from};
 
 fn four_gpus(settings: &[(&str, &str)]) -> Planner {
-    let crossovers = Crossovers {
-        two_shot: 1 << 20,
-        ll_two_shot: usize::MAX,
-        chain: usize::MAX,
-        direct: 0,
-        rooted_direct: 0,
-    };
+    let crossovers = two_shot_from(1 << 20);
     planner(
         &Cluster::single(4),
         &Profile { crossovers: Some(crossovers), ll_hop_up_to: 256 << 10, ..Profile::gpu() },

@@ -7,19 +7,16 @@ use allhands_plan::{Cluster, Crossovers, Profile};
 
 use crate::machines::*;
 
+const CROSSOVERS: Crossovers =
+    Crossovers { two_shot: 100, ll_two_shot: 50, chain: 100, direct: 100, rooted_direct: 0 };
+
 /// The algorithms for a small and a large call, and whether the large one tries Direct.
 fn choices(
     settings: &[(&str, &str)],
     collective: Collective,
     data_type: DataType,
 ) -> Result<(Algorithm, Algorithm, bool)> {
-    let crossovers = Some(Crossovers {
-        two_shot: 100,
-        ll_two_shot: 50,
-        chain: 100,
-        direct: 100,
-        rooted_direct: 0,
-    });
+    let crossovers = Some(CROSSOVERS);
     let policy = planner(&Cluster::single(4), &Profile { crossovers, ..Profile::host() }, settings);
     let (small, large) =
         (policy.choose(collective, data_type, 99)?, policy.choose(collective, data_type, 100)?);
@@ -28,13 +25,7 @@ fn choices(
 
 #[test]
 fn an_all_reduce_takes_two_shot_early_only_while_that_has_low_latency() {
-    let crossovers = Some(Crossovers {
-        two_shot: 100,
-        ll_two_shot: 50,
-        chain: 100,
-        direct: 100,
-        rooted_direct: 0,
-    });
+    let crossovers = Some(CROSSOVERS);
     let profile = Profile { crossovers, ll_two_shot_up_to: 70, ..Profile::host() };
     let staged = |protocol, collective| {
         let policy = planner(&Cluster::single(4), &profile, &[("NCCL_PROTO", protocol)]);

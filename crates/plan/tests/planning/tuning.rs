@@ -5,7 +5,7 @@ use allhands_core::DataType::{BF16, F32};
 use allhands_core::settings::PathLevel;
 use allhands_core::settings::Protocol::{self, LowLatency, Simple};
 use allhands_plan::Algorithm::{self, *};
-use allhands_plan::{Basis, Cluster, Crossovers, Profile, Rule, Tuning};
+use allhands_plan::{Basis, Cluster, Profile, Rule, Tuning};
 
 use crate::machines::*;
 
@@ -70,13 +70,7 @@ fn rules_hold_from_their_sizes_even_if_the_model_is_ten_times_wrong() {
 
 #[test]
 fn a_wrong_model_moves_the_crossovers() {
-    let crossovers = Crossovers {
-        two_shot: 1000,
-        ll_two_shot: usize::MAX,
-        chain: usize::MAX,
-        direct: 0,
-        rooted_direct: 0,
-    };
+    let crossovers = two_shot_from(1000);
     let profile = Profile { crossovers: Some(crossovers), ..Profile::host() };
     for (error, crossover) in [("1", 1000), ("10", 10_000), ("-10", 100)] {
         let planner = planner(&Cluster::single(4), &profile, &[("ALLHANDS_MODEL_ERROR", error)]);
